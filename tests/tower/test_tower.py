@@ -19,7 +19,7 @@ from rankplane.contract.pod import PodSettings
 from rankplane.contract.release import Release
 from rankplane.models.inputs import model_feeds
 from rankplane.models.remote import RemoteModel
-from rankplane.tower.pod import TowerPod
+from rankplane.tower.tower import Tower
 from tests.support.sequence_model import BUCKETS, read_plan, write_din
 
 
@@ -32,12 +32,12 @@ def bundles(tmp_path_factory):
     return SimpleNamespace(refs=refs, signature=signature, plan=plan, folder=folder)
 
 
-class Tower:
+class RunningTower:
     def __init__(self, bundles, folder, device, grace):
         settings = PodSettings(
             service="s", token_file=folder, cache=folder, state=folder, tower="seq", device=device, push_wait_seconds=0
         )
-        self.bundles, self.pod = bundles, TowerPod(settings, grace)
+        self.bundles, self.pod = bundles, Tower(settings, grace)
         self.server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(self.pod.service, self.pod.methods)]
         )
@@ -85,7 +85,7 @@ async def start(bundles, tmp_path):
     towers = []
 
     async def start(device="cpu", grace=600):
-        towers.append(Tower(bundles, tmp_path, device, grace))
+        towers.append(RunningTower(bundles, tmp_path, device, grace))
         await towers[-1].server.start()
         return towers[-1]
 
@@ -124,7 +124,7 @@ async def test_a_model_whose_rows_affect_each_other_is_never_batched(start, bund
 async def test_a_release_and_its_rollback_keep_each_bundle_while_rankers_may_call_it(start, bundles):
     tower, sample = await start(), bundles.plan.example_sample(5)
     a, b = tower.release("a"), tower.release("b")
-    assert tower.pod.not_ready() == "waiting for an assignment"
+    assert tower.pod.reconciler.not_ready() == "waiting for an assignment"
     first = await tower.assign(candidate=a)
     assert (first.ready, first.stable) == (True, "")
     assert first.releases[0].seconds.keys() == {"download", "verify", "load", "warmup"}

@@ -1,4 +1,4 @@
-from rankplane.serving.process import run_pod, settings_from_environment
+from rankplane.pod.process import run_pod, settings_from_environment
 from rankplane.serving.ranker import Ranker
 
 run_pod(settings_from_environment(), Ranker)

@@ -14,7 +14,7 @@ from rankplane.contract.sources import Store
 from rankplane.graph.blueprint import ModelUse
 from rankplane.graph.prepare import used_stores
 from rankplane.models.remote import RemoteModel
-from rankplane.serving.peers import Peers
+from rankplane.pod.peers import Peers
 from rankplane.stores.feature_service import FeatureService
 from rankplane.stores.redis_store import RedisStore
 

@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 
 from rankplane.contract.errors import RequestError, UnavailableError
 from rankplane.contract.ranker_pb2 import DESCRIPTOR, EmbeddingRequest, EmbeddingResponse, RankRequest, RankResponse
+from rankplane.pod.peers import Peers
 from rankplane.serving.calls import Call
-from rankplane.serving.peers import Peers
 
 SERVICE = DESCRIPTOR.services_by_name["Ranker"].full_name
 

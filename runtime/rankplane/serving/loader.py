@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rankplane.cache import Cache
 from rankplane.contract.base import digest
 from rankplane.contract.errors import concerning
 from rankplane.contract.pod import PodSettings
@@ -28,12 +27,12 @@ from rankplane.graph.scene import CompiledScene, Resources
 from rankplane.graph.scorer import Scorer
 from rankplane.graph.workers import Tier
 from rankplane.models.local import LocalModel
-from rankplane.serving import machine
-from rankplane.serving.child import run_in_child
+from rankplane.pod import machine
+from rankplane.pod.preparer import Preparer
 from rankplane.serving.connections import Connections
 from rankplane.serving.costs import Costs
+from rankplane.serving.desired import DesiredRelease
 from rankplane.serving.snapshot import Snapshot
-from rankplane.serving.wants import Wanted
 from rankplane.serving.warmup import warm_up
 from rankplane.stores.table import MappedTable, find_table, prepare_table
 from rankplane.stores.topic import Surroundings
@@ -50,7 +49,7 @@ class LoadedRelease:
     facts: Mapping[str, BundleFacts]
     seconds: Mapping[str, float]
     costs: Mapping[str, Costs] = field(init=False)
-    users: int = 0
+    in_flight: int = 0
     """Requests in progress. It is freed after the last."""
 
     def __post_init__(self) -> None:
@@ -65,40 +64,38 @@ class Loader:
         connections: Connections,
         recent: Callable[[str], list[RankRequest]],
     ) -> None:
-        self.serving = False
-        """Until the pod has traffic to protect, loading takes all the CPU that it can get."""
-        self._settings, self._engine, self._connections, self._recent = settings, engine, connections, recent
-        self._cache = Cache(settings.cache)
-        # On shared cores, strangers would starve the lowest priority, at times while it holds the interpreter's lock.
-        self._niceness = 19 if machine.is_pinned(settings) else 5
-        self.surroundings = Surroundings(settings.secrets, self._niceness)
-        self._thread = ThreadPoolExecutor(1, "loader", initializer=os.nice, initargs=(self._niceness,))
-        self._one_at_a_time = asyncio.Lock()
+        self._engine, self._connections, self._recent = engine, connections, recent
+        # On shared cores, other processes would starve the lowest priority, at times while it holds the GIL.
+        niceness = 19 if machine.is_pinned(settings) else 5
+        self.preparer = Preparer(settings, niceness)
+        self._cache = self.preparer.cache
+        self.surroundings = Surroundings(settings.secrets, niceness)
+        self._thread = ThreadPoolExecutor(1, "loader", initializer=os.nice, initargs=(niceness,))
         self._bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
         self._tables: weakref.WeakValueDictionary[str, MappedTable] = weakref.WeakValueDictionary()
         self._models: weakref.WeakValueDictionary[Path, LocalModel] = weakref.WeakValueDictionary()
         self._plans: weakref.WeakValueDictionary[str, FeaturePlan] = weakref.WeakValueDictionary()
 
     async def snapshot(self, spec: Items) -> Snapshot:
-        async with self._one_at_a_time:
+        async with self.preparer.one_at_a_time:
             # A restart need not wait for a child to start.
-            path = None if self.serving else await self.in_thread(find_table, spec, self._cache)
-            path = path or await self._in_child(prepare_table, spec, self._cache)
+            path = None if self.preparer.has_traffic else await self.in_thread(find_table, spec, self._cache)
+            path = path or await self.preparer.in_child(prepare_table, spec, self._cache)
             return await self.in_thread(Snapshot, spec, path, self._cache, self.surroundings)
 
-    async def release(self, wanted: Wanted, snapshot: Snapshot) -> LoadedRelease:
-        async with self._one_at_a_time:
+    async def release(self, wanted: DesiredRelease, snapshot: Snapshot) -> LoadedRelease:
+        async with self.preparer.one_at_a_time:
             began = time.monotonic()
             self._connections.open(wanted.release, wanted.scenes)
             prepared = Prepared()
             scenes = await self.in_thread(self._open_if_shared, wanted, snapshot)
             if scenes is None:
-                prepared = await self._in_child(prepare_release, self._job(wanted, snapshot))
+                prepared = await self.preparer.in_child(prepare_release, self._job(wanted, snapshot))
                 scenes = await self.in_thread(self._open, wanted, snapshot, prepared)
             opened = time.monotonic()
         for scene in scenes.values():
             with concerning(f'scene "{scene.name}"'):
-                tier = Tier.SHADOW if self.serving else Tier.MAIN
+                tier = Tier.SHADOW if self.preparer.has_traffic else Tier.MAIN
                 await warm_up(scene, self._engine, self._recent(scene.name), tier, strict=wanted.attempt is not None)
         seconds = {"download": 0.0, "verify": 0.0, **prepared.seconds}
         seconds |= {"load": opened - began - sum(seconds.values()), "warmup": time.monotonic() - opened}
@@ -107,7 +104,7 @@ class Loader:
 
     async def free(self, last_references: list[Any]) -> None:
         """Empties the list off the loop, and before the next load measures the free memory."""
-        async with self._one_at_a_time:
+        async with self.preparer.one_at_a_time:
             await self.in_thread(self._free, last_references)
 
     async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -116,26 +113,20 @@ class Loader:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _in_child(self, function: Callable[..., T], *arguments: Any) -> T:
-        niceness = self._niceness if self.serving else 0
-        return await run_in_child(
-            function, *arguments, memory_bytes=machine.usable_bytes(self._settings), niceness=niceness
-        )
-
-    def _job(self, wanted: Wanted, snapshot: Snapshot) -> Job:
+    def _job(self, wanted: DesiredRelease, snapshot: Snapshot) -> Job:
         digests = {ref.sha256 for ref in wanted.release.bundles.values()}
         return Job(
             release=wanted.release,
             scenes=wanted.scenes,
             snapshot=snapshot.table.path,
             cache=self._cache.root,
-            free_bytes=machine.usable_bytes(self._settings) - machine.resident_bytes(),
+            free_bytes=self.preparer.usable_bytes - machine.resident_bytes(),
             feature_versions=wanted.feature_versions,
             open_bundles={sha256: bundle for sha256, bundle in self._bundles.items() if sha256 in digests},
             open_scorers=set(snapshot.scorers),
         )
 
-    def _open_if_shared(self, wanted: Wanted, snapshot: Snapshot) -> dict[str, CompiledScene] | None:
+    def _open_if_shared(self, wanted: DesiredRelease, snapshot: Snapshot) -> dict[str, CompiledScene] | None:
         """An experiment or a new calibration often needs nothing that is not open already, and so no child."""
         release = wanted.release
         try:
@@ -152,7 +143,7 @@ class Loader:
             return None
         return self._compile(blueprints, snapshot, tables, scorers)
 
-    def _open(self, wanted: Wanted, snapshot: Snapshot, prepared: Prepared) -> dict[str, CompiledScene]:
+    def _open(self, wanted: DesiredRelease, snapshot: Snapshot, prepared: Prepared) -> dict[str, CompiledScene]:
         bundles = {name: self._share_bundle(bundle) for name, bundle in prepared.bundles.items()}
         tables = {
             store.name: self._tables.setdefault(digest(store.table.wire()), MappedTable(prepared.tables[store.name]))
@@ -183,7 +174,11 @@ class Loader:
         return model
 
     def _draw(
-        self, wanted: Wanted, snapshot: Snapshot, bundles: Mapping[str, Bundle], tables: Mapping[str, MappedTable]
+        self,
+        wanted: DesiredRelease,
+        snapshot: Snapshot,
+        bundles: Mapping[str, Bundle],
+        tables: Mapping[str, MappedTable],
     ) -> list[Blueprint]:
         schemas = {name: table.schema for name, table in tables.items()}
         item_schema = snapshot.table.schema

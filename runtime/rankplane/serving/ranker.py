@@ -24,15 +24,15 @@ from rankplane.contract.report import ExperimentLoad, Report
 from rankplane.graph.engine import Engine
 from rankplane.graph.request import MAX_MESSAGE_BYTES, MAX_OUTCOMES, check_limit, check_request
 from rankplane.graph.workers import Tier, Workers
-from rankplane.serving import machine
+from rankplane.pod import machine
+from rankplane.pod.peers import Peers
 from rankplane.serving.calls import Call, deadline_of, unary
 from rankplane.serving.connections import Connections
 from rankplane.serving.dispatch import Dispatcher
 from rankplane.serving.forwarding import SERVICE, Forwarder
-from rankplane.serving.host import Host
 from rankplane.serving.loader import Loader
-from rankplane.serving.peers import Peers
 from rankplane.serving.ranking import Ranking
+from rankplane.serving.reconciler import RankerReconciler
 from rankplane.serving.recorder import Recorder
 from rankplane.telemetry.metrics import Metrics
 from rankplane.telemetry.outcomes import check_outcome
@@ -54,16 +54,17 @@ class Ranker:
         connections = Connections(settings.secrets, self._peers)
         self._recorder = Recorder(settings, Metrics(self.report, connections.cache_counts))
         self._loader = Loader(settings, self._engine, connections, self._recorder.recent)
-        self._host = Host(settings, self._loader, connections)
+        self.reconciler = RankerReconciler(settings, self._loader, connections)
         self._dispatcher = dispatcher = Dispatcher(self._engine)
         self._recorder.metrics.sources.append(
             lambda: overload_families(
                 dispatcher.main.ladder.rung, dispatcher.main.limit.candidates, dispatcher.loop_lag
             )
         )
-        self._ranking = Ranking(self._host, self._engine, self._dispatcher, self._recorder, self._forwarder)
-        if self._host.assignment:
-            self._recorder.follow(self._host.assignment)
+        self._ranking = Ranking(self.reconciler, self._engine, self._dispatcher, self._recorder, self._forwarder)
+        self.reconciler.boot()
+        if self.reconciler.assignment:
+            self._recorder.follow(self.reconciler.assignment)
 
     @property
     def methods(self) -> Mapping[str, Any]:
@@ -74,21 +75,14 @@ class Ranker:
             "Feedback": unary(FeedbackRequest, self._feedback, refused),
         }
 
-    @property
-    def epoch(self) -> int:
-        return self._host.assignment.epoch if self._host.assignment else 0
-
     def assign(self, assignment: Assignment) -> None:
-        self._host.assign(assignment)
+        self.reconciler.assign(assignment)
         self._recorder.follow(assignment)
         self._dispatcher.keep_only({experiment.name for experiment in assignment.experiments})
         self._peers.follow_rotation()
 
-    def not_ready(self) -> str:
-        return self._host.not_ready()
-
     def report(self) -> Report:
-        report = self._host.report()
+        report = self.reconciler.report()
         return report.model_copy(update={"experiments": [self._with_quota_use(load) for load in report.experiments]})
 
     async def evidence(self) -> list[Evidence]:
@@ -102,12 +96,9 @@ class Ranker:
     async def explain(self, request: RankRequest) -> dict[str, Any]:
         return await self._ranking.explain(request)
 
-    def begin_drain(self) -> None:
-        self._host.draining = True
-
     async def close(self) -> None:
         self._dispatcher.close()
-        await self._host.close()
+        await self.reconciler.close()
         await self._recorder.close()
         await self._peers.close()
         self._loader.close()
@@ -122,13 +113,13 @@ class Ranker:
 
     async def _embedding(self, asked: EmbeddingRequest, call: Call) -> bytes:
         """Always from the stable release: a retrieval index is built for one model's vectors."""
-        arrived, routes = time.monotonic(), self._host.routes
+        arrived, routes = time.monotonic(), self.reconciler.routes
         request = RankRequest(
             request_id=asked.request_id, user_id=asked.user_id, scene=asked.scene, context=asked.context
         )
         check_request(request)
         if routes is None:
-            raise UnavailableError(f"this pod is not ready: {self.not_ready()}")
+            raise UnavailableError(f"this pod is not ready: {self.reconciler.not_ready()}")
         name, deadline = routes.scene(asked.scene).name, deadline_of(arrived, None, call)
         release, _, _, elsewhere = routes.control(name)
         if elsewhere is not None and (forwarded := await self._forwarder.embedding(elsewhere, asked, call, deadline)):

@@ -18,9 +18,9 @@ from rankplane.graph.workers import Tier
 from rankplane.serving.calls import Call, deadline_of
 from rankplane.serving.dispatch import Dispatcher
 from rankplane.serving.forwarding import Forwarder
-from rankplane.serving.host import Host
 from rankplane.serving.inspection import explanation
 from rankplane.serving.loader import LoadedRelease
+from rankplane.serving.reconciler import RankerReconciler
 from rankplane.serving.recorder import Recorder
 from rankplane.serving.reply import default_reply, reply_of
 from rankplane.serving.results import answer_of
@@ -55,9 +55,14 @@ class _Visit:
 
 class Ranking:
     def __init__(
-        self, host: Host, engine: Engine, dispatcher: Dispatcher, recorder: Recorder, forwarder: Forwarder
+        self,
+        reconciler: RankerReconciler,
+        engine: Engine,
+        dispatcher: Dispatcher,
+        recorder: Recorder,
+        forwarder: Forwarder,
     ) -> None:
-        self._host, self._engine, self._dispatcher = host, engine, dispatcher
+        self._reconciler, self._engine, self._dispatcher = reconciler, engine, dispatcher
         self._recorder, self._forwarder = recorder, forwarder
         self._shadows = Shadows(engine, dispatcher.main, recorder.ledger.record_shadow)
 
@@ -102,14 +107,14 @@ class Ranking:
         return await self._engine.call(lambda: explanation(run, scene, response), Tier.SHADOW)
 
     def _arrive(self, request: RankRequest, call: Call | None) -> _Visit:
-        arrived, routes = time.monotonic(), self._host.routes
+        arrived, routes = time.monotonic(), self._reconciler.routes
         check_request(request)
         if routes is None:
-            raise UnavailableError(f"this pod is not ready: {self._host.not_ready()}")
+            raise UnavailableError(f"this pod is not ready: {self._reconciler.not_ready()}")
         scene = routes.scene(request.scene)
         user = request.bucket_key or request.user_id or request.request_id
         bucket = experiment_bucket(user)
-        route = routes.route(scene.name, user, bucket, arrived < self._host.lease_ends)
+        route = routes.route(scene.name, user, bucket, arrived < self._reconciler.lease_ends)
         return _Visit(request, call, arrived, routes, scene, user, bucket, route)
 
     async def _run(self, visit: _Visit, release: LoadedRelease, experiment: Experiment | None) -> Run:
@@ -118,11 +123,11 @@ class Ranking:
         run = scene.new_run(visit.request, visit.arrived, deadline, Tier.EXPERIMENT if experiment else Tier.MAIN)
         shadowed = visit.route.shadow is not None and self._shadows.has_room
         run.measure_coverage = self._recorder.wants_coverage(shadowed) and not self._dispatcher.main.is_pressed
-        release.users += 1
+        release.in_flight += 1
         try:
             await self._dispatcher.serve(run, scene, release.costs[scene.name], experiment)
         finally:
-            release.users -= 1
+            release.in_flight -= 1
         return run
 
     def _after_reply(self, visit: _Visit, run: Run, release: LoadedRelease, provenance: Provenance) -> None:

@@ -96,7 +96,7 @@ class Recorder:
 
     def note(self, run: Run, release: LoadedRelease, provenance: Provenance, user: str, metadata: Any) -> None:
         """Called just before the reply, and does none of the work then."""
-        release.users += 1
+        release.in_flight += 1
         self._replied.append((run, release, provenance, user, metadata, time.monotonic()))
         # A worker may still be at a run that was cut short, so that one is read before it changes.
         if run.result is None or len(self._replied) == _BATCH_REQUESTS:
@@ -123,7 +123,7 @@ class Recorder:
     def _record(
         self, run: Run, release: LoadedRelease, provenance: Provenance, user: str, metadata: Any, ended: float
     ) -> None:
-        release.users -= 1
+        release.in_flight -= 1
         answer = answer_of(run, provenance.release, provenance.scene, provenance.experiment, user, ended)
         self._ledger.record(answer)
         self._metrics.observe(answer)

@@ -1,4 +1,4 @@
-"""Who answers a request. Routes never change: the host swaps in new ones, so a request sees one consistent set."""
+"""Who answers a request. Routes are replaced whole and never changed, so a request sees one consistent set."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from rankplane.contract.assignment import Experiment
 from rankplane.contract.buckets import canary_position
 from rankplane.contract.errors import RequestError, suggestion
 from rankplane.contract.scenes import Scene
+from rankplane.serving.desired import DesiredState
 from rankplane.serving.loader import LoadedRelease
-from rankplane.serving.wants import Wants
 
 
 class Arm(NamedTuple):
@@ -28,29 +28,31 @@ class Route(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class WarmCandidate:
     release: LoadedRelease
     canary: float
     shadow: float
 
 
 class Routes:
-    def __init__(self, wants: Wants, group: str, stable: LoadedRelease, warm: Mapping[str, LoadedRelease]) -> None:
-        self.epoch, self.stable = wants.assignment.epoch, stable
-        self._wants, self._group = wants, group
+    def __init__(
+        self, desired: DesiredState, group: str, stable: LoadedRelease, warm: Mapping[str, LoadedRelease]
+    ) -> None:
+        self.epoch, self.stable = desired.assignment.epoch, stable
+        self._desired, self._group = desired, group
         self._scenes = {scene.name: scene for scene in stable.spec.scenes}
-        self._targets = {each.name: each.targets for each in wants.assignment.groups}
-        self.trial: Trial | None = None
-        if wants.candidate and wants.assignment.candidate and wants.candidate.key in warm:
-            shares = wants.assignment.candidate
-            self.trial = Trial(warm[wants.candidate.key], shares.canary, shares.shadow)
+        self._targets = {each.name: each.targets for each in desired.assignment.groups}
+        self.candidate: WarmCandidate | None = None
+        if desired.candidate and desired.assignment.candidate and desired.candidate.key in warm:
+            shares = desired.assignment.candidate
+            self.candidate = WarmCandidate(warm[desired.candidate.key], shares.canary, shares.shadow)
         variants = {
-            each.experiment.name: warm.get(each.wanted.key) for each in wants.variants if each.base == stable.id
+            each.experiment.name: warm.get(each.wanted.key) for each in desired.variants if each.base == stable.id
         }
         self._arms: dict[str, list[Arm]] = {}
-        for experiment in wants.assignment.experiments:
+        for experiment in desired.assignment.experiments:
             variant = variants.get(experiment.name)
-            if experiment.active and (variant or wants.group_of_experiment(experiment) != group):
+            if experiment.active and (variant or desired.group_of_experiment(experiment) != group):
                 self._arms.setdefault(experiment.scene, []).append(Arm(experiment, variant))
 
     def scene(self, name: str) -> Scene:
@@ -60,19 +62,19 @@ class Routes:
         return self._scenes[name] if name else self.stable.spec.scenes[0]
 
     def control(self, scene: str) -> Route:
-        owner = self._wants.group_of_scene(scene)
+        owner = self._desired.group_of_scene(scene)
         here = self.stable if scene in self.stable.scenes else None
         return Route(here, elsewhere=None if owner == self._group else self._targets.get(owner, ()))
 
     def route(self, scene: str, user: str, bucket: int, leased: bool) -> Route:
         for experiment, variant in self._arms.get(scene, ()):
             if experiment.buckets.first <= bucket <= experiment.buckets.last:
-                elsewhere = None if variant else self._targets.get(self._wants.group_of_experiment(experiment), ())
+                elsewhere = None if variant else self._targets.get(self._desired.group_of_experiment(experiment), ())
                 return Route(variant, experiment, elsewhere=elsewhere)
-        control, trial = self.control(scene), self.trial
-        if not (trial and leased and control.release and scene in trial.release.scenes):
+        control, candidate = self.control(scene), self.candidate
+        if not (candidate and leased and control.release and scene in candidate.release.scenes):
             return control
-        position = canary_position(trial.release.id, user)
-        if position < trial.canary:
-            return control._replace(release=trial.release)
-        return control._replace(shadow=trial.release) if position < trial.canary + trial.shadow else control
+        position = canary_position(candidate.release.id, user)
+        if position < candidate.canary:
+            return control._replace(release=candidate.release)
+        return control._replace(shadow=candidate.release) if position < candidate.canary + candidate.shadow else control

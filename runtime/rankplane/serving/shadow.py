@@ -57,8 +57,8 @@ class Shadows:
         scene, now = release.scenes[name], time.monotonic()
         run = scene.new_run(request, now, now + _GIVE_UP_SECONDS, Tier.SHADOW)
         run.light_nodes, run.measure_coverage = scene.blueprint.lights if light else (), coverage
-        release.users += 1
+        release.in_flight += 1
         try:
             return await self._engine.execute(scene.graph, run)
         finally:
-            release.users -= 1
+            release.in_flight -= 1

@@ -1,11 +1,11 @@
 """A tower's process."""
 
-from rankplane.serving.process import run_pod, settings_from_environment
-from rankplane.tower.pod import TowerPod
+from rankplane.pod.process import run_pod, settings_from_environment
+from rankplane.tower.tower import Tower
 
 
 def main() -> None:
-    run_pod(settings_from_environment(), TowerPod)
+    run_pod(settings_from_environment(), Tower)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from rankplane.columns import Array
 from rankplane.contract.errors import InvalidError, RankplaneError, UnavailableError
 from rankplane.contract.release import Batching
 from rankplane.models.whole import WholeModel
+from rankplane.tower.batch_queue import BatchQueue, Waiting
 from rankplane.tower.inputs import Inputs, join
-from rankplane.tower.lane import Lane, Waiting
 from rankplane.tower.metrics import TowerMetrics
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Served:
         self.model = model
         self.example = example
         """One of its answers, which shows the outputs' types and shapes."""
-        self.lane: Lane[_Call] = Lane(Batching(max_rows=1))
+        self.lane: BatchQueue[_Call] = BatchQueue(Batching(max_rows=1))
         self._row_wise = row_wise
 
     def use(self, batching: Batching) -> None:
@@ -99,7 +99,7 @@ class Runner:
         first.lane.record(rows, seconds)
         self._metrics.observe_batch(rows, seconds, [now - each.arrived for each in batch])
 
-    def _drop_unwanted(self, lane: Lane[_Call], now: float) -> None:
+    def _drop_unwanted(self, lane: BatchQueue[_Call], now: float) -> None:
         lane.waiting = [each for each in lane.waiting if not each.call.answer.cancelled()]
         if expired := lane.expire(now):
             late = [(each.call, UnavailableError("its deadline passed in the tower's queue")) for each in expired]

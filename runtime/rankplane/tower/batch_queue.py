@@ -23,7 +23,7 @@ class Waiting(Generic[T]):
     deadline: float
 
 
-class Lane(Generic[T]):
+class BatchQueue(Generic[T]):
     """Not thread-safe."""
 
     def __init__(self, batching: Batching) -> None:

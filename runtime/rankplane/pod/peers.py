@@ -7,7 +7,7 @@ import grpc
 
 from rankplane.contract.errors import UnavailableError
 from rankplane.contract.pod import TlsSettings
-from rankplane.serving.tls import client_credentials, revision
+from rankplane.pod.tls import client_credentials, revision
 
 _OPTIONS = [
     ("grpc.lb_policy_name", "round_robin"),

@@ -11,7 +11,7 @@ from rankplane.contract.scenes import Scene
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DesiredRelease:
     key: str
     """Unlike the id, it changes with locations and with the scenes that fall to this pod."""
     id: str
@@ -25,18 +25,18 @@ class Wanted:
 class Variant(NamedTuple):
     experiment: Experiment
     base: str
-    wanted: Wanted
+    wanted: DesiredRelease
 
 
-class Wants:
+class DesiredState:
     def __init__(self, assignment: Assignment, group: str) -> None:
         self.assignment = assignment
         self._scene_groups = {scene: each.name for each in assignment.groups for scene in each.scenes}
         self._experiment_groups = {name: each.name for each in assignment.groups for name in each.experiments}
         self._group = group
-        trial = assignment.candidate
+        candidate = assignment.candidate
         self.stable = self._own_part(assignment.stable, None) if assignment.stable else None
-        self.candidate = self._own_part(trial.release, trial.attempt) if trial else None
+        self.candidate = self._own_part(candidate.release, candidate.attempt) if candidate else None
         bases = [wanted.id for wanted in (self.stable, self.candidate) if wanted]
         self.variants = [
             Variant(experiment, base, self._wanted(release, release.scenes, experiment.attempt, experiment.name))
@@ -51,11 +51,13 @@ class Wants:
     def group_of_experiment(self, experiment: Experiment) -> str:
         return self._experiment_groups.get(experiment.name, self.group_of_scene(experiment.scene))
 
-    def _own_part(self, release: Release, attempt: int | None) -> Wanted:
+    def _own_part(self, release: Release, attempt: int | None) -> DesiredRelease:
         own = [scene for scene in release.scenes if self.group_of_scene(scene.name) == self._group]
         return self._wanted(release, own, attempt)
 
-    def _wanted(self, release: Release, scenes: Sequence[Scene], attempt: int | None, experiment: str = "") -> Wanted:
+    def _wanted(
+        self, release: Release, scenes: Sequence[Scene], attempt: int | None, experiment: str = ""
+    ) -> DesiredRelease:
         key = digest([release.wire(), [scene.name for scene in scenes], experiment])
         versions = None if attempt is None else self.assignment.feature_versions
-        return Wanted(key, release.id, release, scenes, attempt, versions)
+        return DesiredRelease(key, release.id, release, scenes, attempt, versions)

@@ -20,6 +20,7 @@ from rankplane.contract.evidence import Evidence
 from rankplane.contract.pod import ASSIGNMENT_PATH, EXPLAIN_PATH, LIVE_PATH, READY_PATH, REPORT_PATH, PodSettings
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.report import Report
+from rankplane.pod.reconciler import PodReconciler
 
 _MAX_BODY_BYTES = 16 << 20
 # Between the parts of a scrape or a report. Merely yielding would not let a worker on the same core run.
@@ -38,14 +39,10 @@ class Pod(Protocol):
         """gRPC method handlers by name."""
 
     @property
-    def epoch(self) -> int:
-        """The highest that it has seen."""
+    def reconciler(self) -> PodReconciler: ...
 
     def assign(self, assignment: Assignment) -> None:
         """Called at every push, with the very same object while the assignment is unchanged."""
-
-    def not_ready(self) -> str:
-        """What readiness waits for, or nothing."""
 
     def report(self) -> Report:
         """Without its evidence."""
@@ -56,9 +53,6 @@ class Pod(Protocol):
         """In parts, between which requests are served."""
 
     async def explain(self, request: RankRequest) -> dict[str, Any]: ...
-
-    def begin_drain(self) -> None:
-        """From now on it is not ready, but still answers."""
 
     async def close(self) -> None: ...
 
@@ -91,7 +85,8 @@ def _open_application(pod: Pod) -> web.Application:
         return web.Response(body=b"".join(parts), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def ready(_: web.Request) -> web.Response:
-        return web.Response(status=503 if pod.not_ready() else 200)
+        pod.reconciler.latch_readiness()
+        return web.Response(status=503 if pod.reconciler.not_ready() else 200)
 
     async def live(_: web.Request) -> web.Response:
         return web.Response()
@@ -131,14 +126,15 @@ class _Admin:
             except ValidationError as error:
                 raise web.HTTPUnprocessableEntity(text="; ".join(describe_problems(Assignment, error))) from None
         assignment = self._last[1]
-        if assignment.epoch < self._pod.epoch:
-            raise web.HTTPConflict(text=f"epoch {assignment.epoch} is older than {self._pod.epoch}")
+        if assignment.epoch < self._pod.reconciler.epoch:
+            raise web.HTTPConflict(text=f"epoch {assignment.epoch} is older than {self._pod.reconciler.epoch}")
         self._pod.assign(assignment)
         return await self._report(request)
 
     async def _report(self, _: web.Request) -> web.Response:
         evidence = await self._pod.evidence()
         await asyncio.sleep(_REST_SECONDS)
+        self._pod.reconciler.latch_readiness()
         report = self._pod.report().model_copy(update={"evidence": evidence})
         await asyncio.sleep(_REST_SECONDS)
         return web.json_response(text=report.model_dump_json(exclude_defaults=True))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from rankplane.contract.errors import InvalidError, RankplaneError
-from rankplane.serving import machine
+from rankplane.pod import machine
 
 T = TypeVar("T")
 

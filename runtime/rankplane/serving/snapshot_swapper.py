@@ -7,35 +7,35 @@ from typing import Any
 
 from rankplane.contract.report import SnapshotLoad
 from rankplane.contract.sources import Items
+from rankplane.pod.loading import Loading
+from rankplane.serving.desired import DesiredRelease
 from rankplane.serving.loader import LoadedRelease, Loader
-from rankplane.serving.loading import Loading
-from rankplane.serving.shelf import Shelf
 from rankplane.serving.snapshot import Snapshot
-from rankplane.serving.wants import Wanted
+from rankplane.serving.snapshot_generation import SnapshotGeneration
 
 _IN_USE_POLL_SECONDS = 0.02
 
 
-class Shelves:
+class SnapshotSwapper:
     """Only the loop calls it."""
 
     def __init__(self, loader: Loader, changed: Callable[[], None]) -> None:
-        self.serving: Shelf | None = None
-        self._next: Shelf | None = None
+        self.serving: SnapshotGeneration | None = None
+        self._next: SnapshotGeneration | None = None
         self._refused: SnapshotLoad | None = None
         self._previous_id = ""
         self._attempt = 0
         self._loader, self._changed = loader, changed
         self._freeing: set[asyncio.Task[None]] = set()
 
-    def follow(self, spec: Items, attempt: int, wanted: Mapping[str, Wanted]) -> None:
+    def follow(self, spec: Items, attempt: int, wanted: Mapping[str, DesiredRelease]) -> None:
         self._attempt = attempt
-        self._choose(spec, attempt)
+        self._start_generations(spec, attempt)
         assert self.serving
         self._free(self.serving.hold(wanted))
         if self._next:
             self._free(self._next.hold({key: wanted[key] for key in self.serving.all_warm()}))
-            self._judge(self.serving, self._next)
+            self._swap_or_refuse(self.serving, self._next)
             self._free(self.serving.hold(wanted))
 
     def report(self) -> tuple[SnapshotLoad | None, SnapshotLoad | None]:
@@ -50,13 +50,13 @@ class Shelves:
         return self.serving.report(self._attempt), coming or self._refused
 
     async def close(self) -> None:
-        for shelf in (self.serving, self._next):
-            if shelf:
-                shelf.clear()
-                if shelf.snapshot:
-                    await asyncio.to_thread(shelf.snapshot.stop)
+        for generation in (self.serving, self._next):
+            if generation:
+                generation.clear()
+                if generation.snapshot:
+                    await asyncio.to_thread(generation.snapshot.stop)
 
-    def _choose(self, spec: Items, attempt: int) -> None:
+    def _start_generations(self, spec: Items, attempt: int) -> None:
         if self._next and (self._next.spec, self._next.loading.attempt) != (spec, attempt):
             self._drop_next()
         if self._refused and (self._refused.id, self._refused.attempt) != (spec.id, attempt):
@@ -66,9 +66,13 @@ class Shelves:
             self._discard(self.serving)
             self.serving = self._refused = None
         if self.serving is None:
-            self.serving = Shelf(spec, None, partial(self._loader.snapshot, spec), self._loader, self._changed)
+            self.serving = SnapshotGeneration(
+                spec, None, partial(self._loader.snapshot, spec), self._loader, self._changed
+            )
         elif self.serving.spec != spec and not (self._next or self._refused):
-            self._next = Shelf(spec, attempt, partial(self._load_checked, spec), self._loader, self._changed)
+            self._next = SnapshotGeneration(
+                spec, attempt, partial(self._load_checked, spec), self._loader, self._changed
+            )
 
     async def _load_checked(self, spec: Items) -> Snapshot:
         snapshot = await self._loader.snapshot(spec)
@@ -79,7 +83,7 @@ class Shelves:
             snapshot.check_against(self.serving.snapshot.table, columns)
         return snapshot
 
-    def _judge(self, serving: Shelf, coming: Shelf) -> None:
+    def _swap_or_refuse(self, serving: SnapshotGeneration, coming: SnapshotGeneration) -> None:
         loadings: list[Loading[Any]] = [coming.loading, *coming.releases.values()]
         failures = [each.error for each in loadings if each.state == "Failed"]
         if failures:
@@ -94,8 +98,8 @@ class Shelves:
             self._discard(self._next)
         self._next = None
 
-    def _discard(self, shelf: Shelf) -> None:
-        self._free(shelf.clear(), shelf.snapshot)
+    def _discard(self, generation: SnapshotGeneration) -> None:
+        self._free(generation.clear(), generation.snapshot)
 
     def _free(self, releases: list[LoadedRelease], snapshot: Snapshot | None = None) -> None:
         if releases or snapshot:
@@ -104,7 +108,7 @@ class Shelves:
             task.add_done_callback(self._freeing.discard)
 
     async def _free_when_unused(self, releases: list[Any], snapshots: list[Snapshot]) -> None:
-        while any(release.users for release in releases):
+        while any(release.in_flight for release in releases):
             await asyncio.sleep(_IN_USE_POLL_SECONDS)
         if snapshots:
             await asyncio.to_thread(snapshots[0].stop)

@@ -1,17 +1,17 @@
-"""A snapshot and the releases loaded against it. A new snapshot fills a second shelf, which then replaces the first."""
+"""A snapshot and the releases loaded against it. A new snapshot loads as a second generation beside it."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 
 from rankplane.contract.report import SnapshotLoad
 from rankplane.contract.sources import Items
+from rankplane.pod.loading import Loading
+from rankplane.serving.desired import DesiredRelease
 from rankplane.serving.loader import LoadedRelease, Loader
-from rankplane.serving.loading import Loading
 from rankplane.serving.snapshot import Snapshot
-from rankplane.serving.wants import Wanted
 
 
-class Shelf:
+class SnapshotGeneration:
     def __init__(
         self,
         spec: Items,
@@ -23,7 +23,7 @@ class Shelf:
         self.spec, self.id = spec, spec.id
         self.loading = Loading(f"snapshot {self.id}", attempt, load, changed)
         self.releases: dict[str, Loading[LoadedRelease]] = {}
-        """By Wanted.key."""
+        """By DesiredRelease.key."""
         self._catching_up: Loading[None] | None = None
         self._loader, self._changed = loader, changed
 
@@ -42,7 +42,7 @@ class Shelf:
     def all_warm(self) -> dict[str, LoadedRelease]:
         return {key: loading.value for key, loading in self.releases.items() if loading.value}
 
-    def hold(self, wanted: Mapping[str, Wanted]) -> list[LoadedRelease]:
+    def hold(self, wanted: Mapping[str, DesiredRelease]) -> list[LoadedRelease]:
         """Starts loading what is wanted. Returns what no longer is, for the caller to free."""
         dropped = [self.releases.pop(key) for key in self.releases.keys() - wanted.keys()]
         if snapshot := self.snapshot:

@@ -19,8 +19,8 @@ from grpc_reflection.v1alpha import reflection
 from rankplane.contract.errors import InvalidError, RankplaneError
 from rankplane.contract.logs import configure_logs
 from rankplane.contract.pod import LIVENESS_SERVICE, SETTINGS_VARIABLE, PodSettings
-from rankplane.serving.admin import Pod, admin_servers
-from rankplane.serving.tls import server_credentials
+from rankplane.pod.admin import Pod, admin_servers
+from rankplane.pod.tls import server_credentials
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,7 @@ async def _serve(settings: PodSettings, make: Callable[[PodSettings], Pod]) -> N
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     pod = make(settings)
+    configure_logs(settings.service, lambda: pod.reconciler.stable_id)
     checks = _Health(pod)
     server = _grpc_server(settings, pod, checks)
     await server.start()
@@ -68,7 +69,7 @@ async def _serve(settings: PodSettings, make: Callable[[PodSettings], Pod]) -> N
             log.info("listening on %s:%d", settings.host, settings.port)
             await stopping.wait()
             log.info("draining")
-            pod.begin_drain()
+            pod.reconciler.begin_drain()
             await asyncio.sleep(settings.drain_seconds)
             await _let_callers_leave(settings)
             await checks.refresh()
@@ -125,7 +126,8 @@ class _Health(health.aio.HealthServicer):  # type: ignore[misc]
         self._ready: bool | None = None
 
     async def refresh(self) -> None:
-        ready = not self._pod.not_ready()
+        self._pod.reconciler.latch_readiness()
+        ready = not self._pod.reconciler.not_ready()
         if ready != self._ready:
             self._ready = ready
             answers = health_pb2.HealthCheckResponse

@@ -5,7 +5,7 @@ import pytest
 
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.formula import Formula
-from rankplane.serving.child import run_in_child
+from rankplane.pod.child import run_in_child
 
 ENOUGH = 1 << 40
 

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from rankplane.bundles.fetch import fetch_manifest
 from rankplane.bundles.manifest import Manifest
-from rankplane.cache import Cache, Lease
+from rankplane.cache import Lease
 from rankplane.contract.base import PROCESSOR_VERSION
 from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.release import Batching, BundleRef
 from rankplane.models.sessions import CPU, CUDA
 from rankplane.models.whole import open_whole
-from rankplane.serving import machine
-from rankplane.serving.child import run_in_child
-from rankplane.serving.loading import Loading
-from rankplane.tower.preparing import Trial, device_problem, try_bundle
+from rankplane.pod import machine
+from rankplane.pod.loading import Loading
+from rankplane.pod.preparer import Preparer
+from rankplane.tower.checks import CheckedBundle, check_bundle, device_problem
 from rankplane.tower.runner import Served, run_batch
 
 log = logging.getLogger(__name__)
@@ -30,40 +30,38 @@ GRACE_SECONDS = 10.0
 
 
 @dataclass
-class Wanted:
+class DesiredBundle:
     ref: BundleRef
     batching: Batching
     attempts: set[tuple[str, int]] = field(default_factory=set)
     """The releases that need it, each with its attempt. A new one has a failed bundle tried again."""
 
 
-class Warm(NamedTuple):
+class LoadedBundle(NamedTuple):
     served: Served
     manifest: Manifest
     seconds: dict[str, float]
     lease: Lease
 
 
-class Shelf:
+class TowerBundles:
     """Used on the event loop only."""
 
     def __init__(self, settings: PodSettings, changed: Callable[[], None], grace: float = GRACE_SECONDS) -> None:
         self._settings, self._changed, self._grace = settings, changed, grace
-        self._cache = Cache(settings.cache)
+        self.preparer = Preparer(settings, niceness=19)
+        self._cache = self.preparer.cache
         self._provider = CUDA if settings.device == "cuda" else CPU
         self.device_problem = device_problem(self._provider)
-        self.serving = False
-        """Until then there is nobody for a load to give way to."""
-        self.loadings: dict[str, Loading[Warm]] = {}
-        self._wanted: Mapping[str, Wanted] = {}
+        self.loadings: dict[str, Loading[LoadedBundle]] = {}
+        self._wanted: Mapping[str, DesiredBundle] = {}
         self._leaving: dict[str, asyncio.TimerHandle] = {}
-        self._one_at_a_time = asyncio.Lock()
 
     def find(self, sha256: str) -> Served | None:
         loading = self.loadings.get(sha256)
         return loading.value.served if loading and loading.value else None
 
-    def hold(self, wanted: Mapping[str, Wanted]) -> None:
+    def hold(self, wanted: Mapping[str, DesiredBundle]) -> None:
         before, self._wanted = self._wanted, wanted
         for sha256 in before.keys() - wanted.keys():
             if self.find(sha256):
@@ -75,7 +73,7 @@ class Shelf:
                 timer.cancel()
             if served := self.find(sha256):
                 served.use(want.batching)
-            elif sha256 not in before or self._deserves_another_try(before[sha256], want):
+            elif sha256 not in before or self._should_retry(before[sha256], want):
                 self._drop(sha256)
                 self.loadings[sha256] = Loading(
                     f"bundle {sha256[:12]}", 0, partial(self._load, want.ref), self._changed
@@ -85,7 +83,7 @@ class Shelf:
         for sha256 in list(self.loadings):
             self._drop(sha256)
 
-    def _deserves_another_try(self, before: Wanted, now: Wanted) -> bool:
+    def _should_retry(self, before: DesiredBundle, now: DesiredBundle) -> bool:
         failed = self.loadings[now.ref.sha256].state == "Failed"
         return now.ref != before.ref or (failed and not now.attempts <= before.attempts)
 
@@ -95,18 +93,14 @@ class Shelf:
         if loading := self.loadings.pop(sha256, None):
             loading.cancel()
 
-    async def _load(self, ref: BundleRef) -> Warm:
+    async def _load(self, ref: BundleRef) -> LoadedBundle:
         if self.device_problem:
             raise UnavailableError(self.device_problem)
-        usable = machine.usable_bytes(self._settings)
         self._check_processor(manifest := await asyncio.to_thread(fetch_manifest, ref, self._cache))
-        async with self._one_at_a_time:
-            self._check_memory(manifest, usable)
-            niceness = 19 if self.serving else 0
-            trial = await run_in_child(
-                try_bundle, ref, self._cache, self._provider, memory_bytes=usable, niceness=niceness
-            )
-            warm = await asyncio.to_thread(self._open, trial)
+        async with self.preparer.one_at_a_time:
+            self._check_memory(manifest, self.preparer.usable_bytes)
+            checked = await self.preparer.in_child(check_bundle, ref, self._cache, self._provider)
+            warm = await asyncio.to_thread(self._open, checked)
             warm.served.use(self._wanted[ref.sha256].batching)
             return warm
 
@@ -128,15 +122,15 @@ class Shelf:
         if manifest.memory_bytes > usable - sum(held.values()):
             raise UnavailableError("it waits for the memory of a bundle that is being dropped")
 
-    def _open(self, trial: Trial) -> Warm:
-        folder, manifest, seconds = trial.fetched
+    def _open(self, checked: CheckedBundle) -> LoadedBundle:
+        folder, manifest, seconds = checked.fetched
         lease = self._cache.lease(folder)
         self._cache.prune()
         started = time.monotonic()
         model = open_whole(folder, self._provider, self._settings.cores)
         opened = time.monotonic()
-        example = run_batch(model, trial.calls)[0]
+        example = run_batch(model, checked.calls)[0]
         seconds = {**seconds, "load": opened - started, "warmup": time.monotonic() - opened}
-        if not trial.row_wise:
+        if not checked.row_wise:
             log.warning("%s is never batched, since its rows affect each other's scores", manifest.name)
-        return Warm(Served(model, trial.row_wise, example), manifest, seconds, lease)
+        return LoadedBundle(Served(model, checked.row_wise, example), manifest, seconds, lease)

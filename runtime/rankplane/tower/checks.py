@@ -25,7 +25,7 @@ _TRIAL_ROWS = (1, 7, 200)
 _TOLERANCE = 1e-5
 
 
-class Trial(NamedTuple):
+class CheckedBundle(NamedTuple):
     fetched: Fetched
     calls: list[Inputs]
     """Made-up calls that the model has answered, to warm it with."""
@@ -42,7 +42,7 @@ def device_problem(provider: str) -> str:
     return ""
 
 
-def try_bundle(ref: BundleRef, cache: Cache, provider: str) -> Trial:
+def check_bundle(ref: BundleRef, cache: Cache, provider: str) -> CheckedBundle:
     """For the child process, so that a model that crashes takes only that with it."""
     fetched = fetch_bundle(ref, cache)
     _load_libraries(provider)
@@ -53,7 +53,7 @@ def try_bundle(ref: BundleRef, cache: Cache, provider: str) -> Trial:
         Inputs(rows, model_feeds(model.signature.inputs, plan.layout, blocks, rows), ragged_pairs(plan.layout))
         for rows, blocks in samples
     ]
-    return Trial(fetched, calls, _is_row_wise(model, calls))
+    return CheckedBundle(fetched, calls, _is_row_wise(model, calls))
 
 
 def _is_row_wise(model: WholeModel, calls: list[Inputs]) -> bool:

@@ -30,7 +30,7 @@ def save_boot(settings: PodSettings, assignment: Assignment) -> None:
 
 
 def _stable_only(assignment: Assignment) -> Assignment:
-    """So that a candidate or an experiment that crashes the process cannot do so again and again."""
+    """A candidate or an experiment that crashed the process must not be loaded again at every restart."""
     return assignment.model_copy(update={"candidate": None, "experiments": []})
 
 

@@ -1,4 +1,4 @@
-"""One thing being loaded in the background. A passing fault is tried again, visibly; any other is final."""
+"""One thing being loaded in the background. A transient fault is reported and retried; any other is final."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ _MAX_ERROR_LENGTH = 1000
 class Loading(Generic[T]):
     """`changed` is called on the loop after each change of state, and never after `cancel`.
 
-    With no `attempt`, nobody will ask for another, so even a failure is tried again, though seldom.
+    A load with no `attempt` gets no retry from the operator, so it retries even a failure, every 30 seconds.
     """
 
     def __init__(

@@ -1,0 +1,50 @@
+"""The tower: its parts put together."""
+
+from typing import Any
+
+from rankplane.contract.assignment import Assignment
+from rankplane.contract.errors import RequestError
+from rankplane.contract.evidence import Evidence
+from rankplane.contract.pod import PodSettings
+from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.contract.report import Report
+from rankplane.models import protocol
+from rankplane.tower.bundles import GRACE_SECONDS
+from rankplane.tower.metrics import TowerMetrics
+from rankplane.tower.reconciler import TowerReconciler
+from rankplane.tower.runner import Runner
+from rankplane.tower.service import InferenceService
+
+
+class Tower:
+    service = protocol.SERVICE
+    max_message_bytes = protocol.MAX_MESSAGE_BYTES
+
+    def __init__(self, settings: PodSettings, grace: float = GRACE_SECONDS) -> None:
+        self._metrics = TowerMetrics()
+        self._runner = Runner(self._metrics)
+        self.reconciler = reconciler = TowerReconciler(settings, grace)
+        self.methods = InferenceService(
+            reconciler.bundles.find, lambda: not reconciler.not_ready(), self._runner, self._metrics
+        ).methods
+        reconciler.boot()
+
+    def assign(self, assignment: Assignment) -> None:
+        self.reconciler.assign(assignment)
+
+    def report(self) -> Report:
+        return self.reconciler.report()
+
+    async def evidence(self) -> list[Evidence]:
+        """Gates read the rankers' evidence."""
+        return []
+
+    def metrics(self) -> list[bytes]:
+        return [self._metrics.render()]
+
+    async def explain(self, request: RankRequest) -> dict[str, Any]:
+        raise RequestError("this pod is a tower, which sees only tensors. Ask a ranker.")
+
+    async def close(self) -> None:
+        self.reconciler.bundles.close()
+        self._runner.close()
