@@ -18,7 +18,7 @@ from benchmarks.peers.launch import MODEL, PEERS, VERSION, is_installed, run_pee
 from benchmarks.pods import Pod
 from benchmarks.workload import CANDIDATES
 from rankplane.contract.inference_pb2 import ModelInferRequest
-from rankplane.models import protocol
+from rankplane.engine.models import protocol
 
 _PEER_NAMES = {"mlserver": "MLServer", "pytriton": "PyTriton"}
 

@@ -19,12 +19,12 @@ from benchmarks.clients import one_at_a_time
 from benchmarks.pods import Pod, run_pod
 from benchmarks.workload import CANDIDATES
 from rankplane.bundles.trial import plan_without_service
+from rankplane.compiler.features.file import FILE_NAME, read_features
+from rankplane.compiler.models.normalise import read_signature
 from rankplane.contract.errors import UnavailableError
 from rankplane.contract.release import Batching, Release
-from rankplane.features.file import FILE_NAME, read_features
-from rankplane.models import protocol
-from rankplane.models.remote import RemoteModel
-from rankplane.models.signature import read_signature
+from rankplane.engine.models import protocol
+from rankplane.engine.models.remote import RemoteModel
 
 _BATCHING = {"off": Batching(max_rows=1), "on": Batching()}
 _INFER = f"/{protocol.SERVICE}/ModelInfer"

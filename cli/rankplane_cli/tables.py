@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rankplane.cache import Cache
+from rankplane.compiler.features.offline import Catalogue
 from rankplane.contract.documents import validate
 from rankplane.contract.sources import Table
-from rankplane.features.offline import Catalogue
 from rankplane.stores.items import ItemTable
 from rankplane.stores.parquet import ParquetSource, table_files
 from rankplane.stores.table import MappedTable, prepare_table

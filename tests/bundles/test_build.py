@@ -18,9 +18,9 @@ from rankplane.bundles.fetch import fetch_bundle
 from rankplane.bundles.resource import as_yaml
 from rankplane.bundles.warmup import read_warmup
 from rankplane.cache import Cache
+from rankplane.compiler.models.normalise import read_signature
 from rankplane.contract.documents import validate
 from rankplane.contract.errors import InvalidError, UnavailableError
-from rankplane.models.signature import read_signature
 from rankplane_cli.commands.bundle import app
 from rankplane_operator.api.bundle import ModelBundle
 from tests.support.minio import minio  # noqa: F401

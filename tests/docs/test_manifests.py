@@ -10,10 +10,10 @@ import typing
 import pytest
 from pydantic import BaseModel, ValidationError
 
+from rankplane.compiler.features.file import FeatureFile
 from rankplane.contract.documents import describe_problems, read_documents
 from rankplane.contract.wiring import check_scene
-from rankplane.features.file import FeatureFile
-from rankplane.models.signature import Settings
+from rankplane.engine.models.signature import Settings
 from rankplane_operator.api.meta import GROUP
 from rankplane_operator.api.resources import KINDS
 from rankplane_operator.api.service import RankService

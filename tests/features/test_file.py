@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 
 from rankplane.columns import Scope
+from rankplane.compiler.features.file import read_features
+from rankplane.compiler.features.plan import Source, compile_plan
 from rankplane.contract.errors import InvalidError
-from rankplane.features.file import read_features
-from rankplane.features.plan import Source, compile_plan
 from tests.features.paths import model_input
 
 CLEAN = """\

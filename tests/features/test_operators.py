@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from rankplane.features.operators import OPERATORS
+from rankplane.compiler.features.operators import OPERATORS
 from tests.features import plain
 from tests.features.paths import MAP, Everywhere, feature
 from tests.support.waiting import unavailable

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from rankplane.columns import Scope
+from rankplane.compiler.features.plan import Source, compile_plan
 from rankplane.contract.errors import RequestError
-from rankplane.features.plan import Source, compile_plan
 from tests.features import plain
 from tests.features.paths import MAP, Everywhere, feature, feature_file, model_input, served
 

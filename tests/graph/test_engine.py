@@ -5,9 +5,9 @@ import time
 import pytest
 
 from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.graph.engine import ComputeStep, Engine, Graph, IoStep
-from rankplane.graph.run import Run
-from rankplane.graph.workers import Tier, Workers
+from rankplane.engine.engine import ComputeStep, Engine, Graph, IoStep
+from rankplane.engine.run import Run
+from rankplane.engine.workers import Tier, Workers
 
 
 class Compute(ComputeStep):

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from rankplane.columns import Layout
-from rankplane.models.local import LocalModel
-from rankplane.models.prepare import prepare_model
-from rankplane.models.report import SplitReport
+from rankplane.compiler.models.prepare import prepare_model
+from rankplane.compiler.models.report import SplitReport
+from rankplane.engine.models.local import LocalModel
 from tests.support.graphs import layout_for, samples_for
 
 

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from rankplane.contract.errors import InvalidError
-from rankplane.models.local import LocalModel
+from rankplane.engine.models.local import LocalModel
 from tests.support.graphs import Graph, run_exported
 
 NAMES = ("user_a", "item_a", "cross_a")

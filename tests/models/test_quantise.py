@@ -2,10 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
+from rankplane.compiler.models.quantise import quantise
+from rankplane.compiler.models.whole import open_whole
 from rankplane.contract.errors import InvalidError
-from rankplane.models.inputs import select_rows
-from rankplane.models.quantise import quantise
-from rankplane.models.whole import open_whole
+from rankplane.engine.models.inputs import select_rows
 from tests.support.graphs import Graph, deepfm, layout_for, run_exported, samples_for
 
 

@@ -11,13 +11,14 @@ import onnxruntime
 import pytest
 
 from rankplane.columns import INTS, Layout, Scope, Slot
+from rankplane.compiler.models.exported import model_files
+from rankplane.compiler.models.normalise import read_signature
+from rankplane.compiler.models.prepare import prepare_model
+from rankplane.compiler.models.whole import open_whole
 from rankplane.contract.errors import InvalidError
-from rankplane.models.exported import model_files
-from rankplane.models.local import LocalModel
-from rankplane.models.prepare import prepare_model
-from rankplane.models.sessions import CUDA
-from rankplane.models.signature import Signature, read_signature
-from rankplane.models.whole import open_whole
+from rankplane.engine.models.local import LocalModel
+from rankplane.engine.models.sessions import CUDA
+from rankplane.engine.models.signature import Signature
 from tests.support.graphs import Graph, deepfm, run_exported
 
 
@@ -196,6 +197,6 @@ def test_a_signature_survives_json(tmp_path):
 
 
 def test_serving_a_prepared_model_does_not_import_onnx(prepared, tmp_path):
-    script = "import sys, pathlib, rankplane.models.local as m; m.LocalModel(pathlib.Path(sys.argv[1]))\n"
+    script = "import sys, pathlib, rankplane.engine.models.local as m; m.LocalModel(pathlib.Path(sys.argv[1]))\n"
     script += "print('onnx' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script, prepared(one_layer(tmp_path)).out]) == b"False\n"

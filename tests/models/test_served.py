@@ -11,8 +11,8 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from rankplane.compiler.models.normalise import read_signature
 from rankplane.contract import ranker_pb2 as pb
-from rankplane.models.signature import read_signature
 from rankplane_cli.main import app
 from tests.support.graphs import IDS, deepfm
 from tests.support.pod import Pod, release

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from rankplane.columns import INTS, Scope
+from rankplane.compiler.models import prepare
+from rankplane.compiler.models.split.rules import RULES
 from rankplane.contract.errors import InvalidError
-from rankplane.models import prepare
-from rankplane.models.inputs import select_rows
-from rankplane.models.local import LocalModel
-from rankplane.models.split.rules import RULES
+from rankplane.engine.models.inputs import select_rows
+from rankplane.engine.models.local import LocalModel
 from tests.support.graphs import IDS, Graph, deepfm, layout_for, run_exported
 
 

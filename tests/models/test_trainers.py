@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from rankplane.columns import FLOATS, Sample, Scope
-from rankplane.models.inputs import select_rows
-from rankplane.models.whole import open_whole
+from rankplane.compiler.models.whole import open_whole
+from rankplane.engine.models.inputs import select_rows
 from tests.support.graphs import run_exported
 
 EXPORTERS = ("traced", "dynamo")

@@ -1,10 +1,10 @@
 import pytest
 
 from rankplane.contract.scenes import Quota
-from rankplane.graph.run import Level
-from rankplane.serving.costs import Costs
-from rankplane.serving.overload import NEWEST_FIRST, Ladder, Limit
-from rankplane.serving.quota import Meter, Standing
+from rankplane.engine.admission.costs import Costs
+from rankplane.engine.admission.overload import NEWEST_FIRST, Ladder, Limit
+from rankplane.engine.admission.quota import Meter, Standing
+from rankplane.engine.run import Level
 
 COSTS = (0.1, 0.02, 0.01)
 

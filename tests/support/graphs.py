@@ -12,8 +12,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from rankplane.columns import FLOATS, INTS, Layout, Ragged, RaggedSlot, Sample, Scope, Slot
-from rankplane.models.inputs import model_feeds
-from rankplane.models.signature import read_signature
+from rankplane.compiler.models.normalise import read_signature
+from rankplane.engine.models.inputs import model_feeds
 
 IDS = 20
 _SCOPES = {"user": Scope.REQUEST, "item": Scope.ITEM, "cross": Scope.CANDIDATE}

@@ -5,8 +5,8 @@ import onnx
 from onnx import numpy_helper
 
 from rankplane.bundles.trial import plan_without_service
-from rankplane.features.file import read_features
-from rankplane.models.signature import read_signature
+from rankplane.compiler.features.file import read_features
+from rankplane.compiler.models.normalise import read_signature
 
 BUCKETS, LENGTH = 64, 50
 

@@ -4,9 +4,9 @@ import pytest
 from rankplane.columns import INTS, Layout, Ragged, RaggedSlot, Scope, Slot
 from rankplane.contract.errors import RequestError
 from rankplane.contract.inference_pb2 import ModelInferRequest
-from rankplane.models.inputs import model_feeds
-from rankplane.models.remote import RemoteModel
-from rankplane.models.signature import DeclaredInput, Output, Signature
+from rankplane.engine.models.inputs import model_feeds
+from rankplane.engine.models.remote import RemoteModel
+from rankplane.engine.models.signature import DeclaredInput, Output, Signature
 from rankplane.tower.inputs import join, read_inputs
 
 SHAPES = {"user": (None, 2), "seen_at": (None,), "seen": (None,), "tags_at": (None,), "tags": (None,)}

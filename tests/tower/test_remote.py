@@ -8,8 +8,8 @@ import pytest
 
 from rankplane.contract.errors import UnavailableError
 from rankplane.contract.inference_pb2 import InferTensor, ModelInferResponse
-from rankplane.models.protocol import SERVICE
-from rankplane.models.remote import RemoteModel
+from rankplane.engine.models.protocol import SERVICE
+from rankplane.engine.models.remote import RemoteModel
 from tests.support.sequence_model import read_plan, write_din
 
 

@@ -17,8 +17,8 @@ from rankplane.contract.assignment import Assignment
 from rankplane.contract.errors import UnavailableError
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.release import Release
-from rankplane.models.inputs import model_feeds
-from rankplane.models.remote import RemoteModel
+from rankplane.engine.models.inputs import model_feeds
+from rankplane.engine.models.remote import RemoteModel
 from rankplane.tower.tower import Tower
 from tests.support.sequence_model import BUCKETS, read_plan, write_din
 

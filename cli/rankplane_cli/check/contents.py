@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from rankplane import storage
 from rankplane.cache import Cache
+from rankplane.compiler.scenes.blueprint import Blueprint, Bundle
+from rankplane.compiler.scenes.prepare import check_versions, read_bundle
 from rankplane.contract.errors import InvalidError, UnavailableError, concerning
 from rankplane.contract.release import BundleRef, Release
 from rankplane.contract.sources import Table
-from rankplane.graph.blueprint import Blueprint, Bundle
-from rankplane.graph.prepare import check_versions, read_bundle
 from rankplane.stores.table import MappedTable, prepare_table
 from rankplane_operator.api.bundle import ModelBundleSpec
 from rankplane_operator.api.service import RankServiceSpec

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     import pyarrow as pa
 
-    from rankplane.features.audit import Finding
+    from rankplane.compiler.features.audit import Finding
 
 
 def run(
@@ -30,10 +30,10 @@ def run(
     """Recompute a dump's features offline, and report differences by feature. Exits 1 if there are any."""
     from rich.console import Console
 
+    from rankplane.compiler.features.audit import Audit
+    from rankplane.compiler.features.file import read_features
     from rankplane.contract.pod import read_secret
     from rankplane.contract.sources import SecretRef
-    from rankplane.features.audit import Audit
-    from rankplane.features.file import read_features
     from rankplane.telemetry.dump_format import FEATURE_PREFIX, field_columns, split_columns
     from rankplane.telemetry.dump_reader import read_dump
     from rankplane_cli.tables import opened_catalogue

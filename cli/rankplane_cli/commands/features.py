@@ -28,9 +28,9 @@ def run(
     from rich.progress import Progress
 
     from rankplane import storage
+    from rankplane.compiler.features.file import read_features
+    from rankplane.compiler.features.offline import OfflineFeatures
     from rankplane.contract.errors import InvalidError
-    from rankplane.features.file import read_features
-    from rankplane.features.offline import OfflineFeatures
     from rankplane_cli.tables import opened_catalogue, opened_rows
 
     file, kept = read_features(features), list(dict.fromkeys(keep or []))

@@ -18,17 +18,18 @@ from rankplane.bundles.resource import check_labels, model_bundle
 from rankplane.bundles.trial import plan_without_service, try_model
 from rankplane.bundles.warmup import MAX_WARMUP_REQUESTS, WARMUP_FILE, read_warmup, write_requests
 from rankplane.cache import Cache
+from rankplane.compiler.features.file import FILE_NAME, FeatureFile, read_features
+from rankplane.compiler.features.offline import Catalogue, OfflineInputs
+from rankplane.compiler.features.plan import FeaturePlan
+from rankplane.compiler.models.exported import MODEL_FILE, model_files
+from rankplane.compiler.models.normalise import read_signature
+from rankplane.compiler.models.quantise import quantise
 from rankplane.contract.base import PROCESSOR_VERSION, ObjectName
 from rankplane.contract.documents import validate
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.release import BundleRef
 from rankplane.contract.sources import Table
-from rankplane.features.file import FILE_NAME, FeatureFile, read_features
-from rankplane.features.offline import Catalogue, OfflineInputs
-from rankplane.features.plan import FeaturePlan
-from rankplane.models.exported import MODEL_FILE, model_files
-from rankplane.models.quantise import quantise
-from rankplane.models.signature import SETTINGS_FILE, Signature, read_signature
+from rankplane.engine.models.signature import SETTINGS_FILE, Signature
 from rankplane.stores.items import ItemTable
 from rankplane.stores.parquet import ParquetSource, table_files
 from rankplane.stores.table import MappedTable, prepare_table

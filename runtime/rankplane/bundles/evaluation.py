@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from rankplane.columns import Array, Layout, Sample
+from rankplane.compiler.features.offline import OfflineInputs
+from rankplane.compiler.models.whole import open_whole
 from rankplane.contract.errors import InvalidError
-from rankplane.features.offline import OfflineInputs
-from rankplane.models.whole import open_whole
 from rankplane.stores.parquet import ParquetSource
 
 MAX_ROWS = 200_000

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from rankplane.columns import Scope
+from rankplane.compiler.features.file import FeatureFile
+from rankplane.compiler.features.plan import FeaturePlan, Source, compile_plan
+from rankplane.compiler.models.prepare import prepare_model
 from rankplane.contract.errors import InvalidError, suggestion
-from rankplane.features.file import FeatureFile
-from rankplane.features.plan import FeaturePlan, Source, compile_plan
-from rankplane.models.local import LocalModel
-from rankplane.models.prepare import prepare_model
-from rankplane.models.signature import Signature
+from rankplane.engine.models.local import LocalModel
+from rankplane.engine.models.signature import Signature
 
 _SAMPLE_ROWS = (7, 16, 1)
 _OWN_SCOPES = {"request": Scope.REQUEST, "item": Scope.ITEM, "candidate": Scope.CANDIDATE}

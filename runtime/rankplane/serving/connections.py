@@ -6,14 +6,14 @@ from pathlib import Path
 
 import grpc
 
+from rankplane.compiler.scenes.blueprint import ModelUse
+from rankplane.compiler.scenes.prepare import used_stores
 from rankplane.contract.base import digest
 from rankplane.contract.errors import concerning
 from rankplane.contract.release import Release
 from rankplane.contract.scenes import ModelNode, Scene
 from rankplane.contract.sources import Store
-from rankplane.graph.blueprint import ModelUse
-from rankplane.graph.prepare import used_stores
-from rankplane.models.remote import RemoteModel
+from rankplane.engine.models.remote import RemoteModel
 from rankplane.pod.peers import Peers
 from rankplane.stores.feature_service import FeatureService
 from rankplane.stores.redis_store import RedisStore

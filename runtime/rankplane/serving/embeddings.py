@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Iterable
 
+from rankplane.compiler.scenes.blueprint import ModelUse
 from rankplane.contract.report import Stream
 from rankplane.contract.sources import EmbeddingUpdates
-from rankplane.graph.blueprint import ModelUse
-from rankplane.models.local import LocalModel
+from rankplane.engine.models.local import LocalModel
 from rankplane.serving.loader import LoadedRelease
 from rankplane.stores.embeddings import EmbeddingStream
 from rankplane.stores.topic import Surroundings

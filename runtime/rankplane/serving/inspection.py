@@ -8,11 +8,11 @@ import numpy as np
 from google.protobuf import json_format
 
 from rankplane.columns import Scope
+from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.contract.ranker_pb2 import Provenance, RankResponse
-from rankplane.graph.run import Run
-from rankplane.graph.scene import CompiledScene
-from rankplane.graph.scoring import Scoring
-from rankplane.graph.selecting import as_list
+from rankplane.engine.run import Run
+from rankplane.engine.scoring import Scoring
+from rankplane.engine.selecting import as_list
 from rankplane.telemetry.dump_format import DumpRecord
 
 

@@ -12,6 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rankplane.compiler.features.plan import FeaturePlan
+from rankplane.compiler.scenes.blueprint import Blueprint, Bundle, ModelUse
+from rankplane.compiler.scenes.prepare import Job, Prepared, bundle_names, check_versions, prepare_release, used_stores
+from rankplane.compiler.scenes.scene import CompiledScene, Resources
 from rankplane.contract.base import digest
 from rankplane.contract.errors import concerning
 from rankplane.contract.pod import PodSettings
@@ -19,18 +23,14 @@ from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.release import Release
 from rankplane.contract.report import BundleFacts
 from rankplane.contract.sources import Items
-from rankplane.features.plan import FeaturePlan
-from rankplane.graph.blueprint import Blueprint, Bundle, ModelUse
-from rankplane.graph.engine import Engine
-from rankplane.graph.prepare import Job, Prepared, bundle_names, check_versions, prepare_release, used_stores
-from rankplane.graph.scene import CompiledScene, Resources
-from rankplane.graph.scorer import Scorer
-from rankplane.graph.workers import Tier
-from rankplane.models.local import LocalModel
+from rankplane.engine.admission.costs import Costs
+from rankplane.engine.engine import Engine
+from rankplane.engine.models.local import LocalModel
+from rankplane.engine.scorer import Scorer
+from rankplane.engine.workers import Tier
 from rankplane.pod import machine
 from rankplane.pod.preparer import Preparer
 from rankplane.serving.connections import Connections
-from rankplane.serving.costs import Costs
 from rankplane.serving.desired import DesiredRelease
 from rankplane.serving.snapshot import Snapshot
 from rankplane.serving.warmup import warm_up

@@ -21,14 +21,14 @@ from rankplane.contract.ranker_pb2 import (
     RankRequest,
 )
 from rankplane.contract.report import ExperimentLoad, Report
-from rankplane.graph.engine import Engine
-from rankplane.graph.request import MAX_MESSAGE_BYTES, MAX_OUTCOMES, check_limit, check_request
-from rankplane.graph.workers import Tier, Workers
+from rankplane.engine.admission.dispatch import Dispatcher
+from rankplane.engine.engine import Engine
+from rankplane.engine.request import MAX_MESSAGE_BYTES, MAX_OUTCOMES, check_limit, check_request
+from rankplane.engine.workers import Tier, Workers
 from rankplane.pod import machine
 from rankplane.pod.peers import Peers
 from rankplane.serving.calls import Call, deadline_of, unary
 from rankplane.serving.connections import Connections
-from rankplane.serving.dispatch import Dispatcher
 from rankplane.serving.forwarding import SERVICE, Forwarder
 from rankplane.serving.loader import Loader
 from rankplane.serving.ranking import Ranking

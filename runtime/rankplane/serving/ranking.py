@@ -5,18 +5,18 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.contract.assignment import Experiment
 from rankplane.contract.buckets import experiment_bucket
 from rankplane.contract.errors import RequestError, UnavailableError
 from rankplane.contract.ranker_pb2 import Provenance, RankRequest, RankResponse
 from rankplane.contract.scenes import Scene
-from rankplane.graph.engine import Engine
-from rankplane.graph.request import check_request
-from rankplane.graph.run import Run
-from rankplane.graph.scene import CompiledScene
-from rankplane.graph.workers import Tier
+from rankplane.engine.admission.dispatch import Dispatcher
+from rankplane.engine.engine import Engine
+from rankplane.engine.request import check_request
+from rankplane.engine.run import Run
+from rankplane.engine.workers import Tier
 from rankplane.serving.calls import Call, deadline_of
-from rankplane.serving.dispatch import Dispatcher
 from rankplane.serving.forwarding import Forwarder
 from rankplane.serving.inspection import explanation
 from rankplane.serving.loader import LoadedRelease

@@ -20,7 +20,7 @@ from rankplane.contract.errors import RankplaneError
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.ranker_pb2 import Provenance, RankRequest
 from rankplane.contract.sources import Dump
-from rankplane.graph.run import Run
+from rankplane.engine.run import Run
 from rankplane.serving.inspection import dump_records
 from rankplane.serving.loader import LoadedRelease
 from rankplane.serving.results import answer_of

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from rankplane.columns import Array
+from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.contract.ranker_pb2 import Numbers, Provenance, RankResponse
 from rankplane.contract.scenes import Scene
-from rankplane.graph.run import Level, Run
-from rankplane.graph.scene import CompiledScene
+from rankplane.engine.run import Level, Run
 
 _WIRE_FLOAT = np.dtype("<f4")
 _LENGTH_DELIMITED = 2

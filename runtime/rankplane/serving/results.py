@@ -1,7 +1,7 @@
 """From a finished run to the answer that telemetry records."""
 
-from rankplane.graph.run import Level, Run
-from rankplane.graph.scoring import NoScoresError
+from rankplane.engine.run import Level, Run
+from rankplane.engine.scoring import NoScoresError
 from rankplane.telemetry.answer import Answer, NodeTime
 
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 
 from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.graph.engine import Engine
-from rankplane.graph.run import Run
-from rankplane.graph.workers import Tier
-from rankplane.serving.lane import Lane
+from rankplane.engine.admission.lane import Lane
+from rankplane.engine.engine import Engine
+from rankplane.engine.run import Run
+from rankplane.engine.workers import Tier
 from rankplane.serving.loader import LoadedRelease
 from rankplane.serving.results import answer_of
 from rankplane.telemetry.answer import Answer

@@ -8,7 +8,7 @@ from pathlib import Path
 from rankplane.cache import Cache
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.sources import Items
-from rankplane.graph.scorer import Scorer
+from rankplane.engine.scorer import Scorer
 from rankplane.stores.items import ItemTable
 from rankplane.stores.table import MappedTable
 from rankplane.stores.topic import Surroundings

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from rankplane.compiler.scenes.scene import CompiledScene
+from rankplane.compiler.scenes.trials import Trial, Trials
 from rankplane.contract.errors import InvalidError, RankplaneError, RequestError, UnavailableError
 from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.graph.engine import Engine
-from rankplane.graph.run import Level, Run
-from rankplane.graph.scene import CompiledScene
-from rankplane.graph.scoring import NoScoresError
-from rankplane.graph.trials import Trial, Trials
-from rankplane.graph.workers import Tier
+from rankplane.engine.engine import Engine
+from rankplane.engine.run import Level, Run
+from rankplane.engine.scoring import NoScoresError
+from rankplane.engine.workers import Tier
 
 _MOST_REQUESTS = 32
 _ENOUGH_SECONDS = 2.0

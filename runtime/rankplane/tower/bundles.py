@@ -11,12 +11,12 @@ from typing import NamedTuple
 from rankplane.bundles.fetch import fetch_manifest
 from rankplane.bundles.manifest import Manifest
 from rankplane.cache import Lease
+from rankplane.compiler.models.whole import open_whole
 from rankplane.contract.base import PROCESSOR_VERSION
 from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.release import Batching, BundleRef
-from rankplane.models.sessions import CPU, CUDA
-from rankplane.models.whole import open_whole
+from rankplane.engine.models.sessions import CPU, CUDA
 from rankplane.pod import machine
 from rankplane.pod.loading import Loading
 from rankplane.pod.preparer import Preparer

@@ -9,7 +9,7 @@ import numpy as np
 from rankplane.columns import Array, ModelInput
 from rankplane.contract.errors import RequestError, suggestion
 from rankplane.contract.inference_pb2 import ModelInferRequest
-from rankplane.models import protocol
+from rankplane.engine.models import protocol
 
 # A few bytes on the wire can stand for many rows, so the size is limited after they are repeated.
 MAX_CALL_BYTES = 512 << 20

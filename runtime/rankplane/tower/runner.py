@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rankplane.columns import Array
+from rankplane.compiler.models.whole import WholeModel
 from rankplane.contract.errors import InvalidError, RankplaneError, UnavailableError
 from rankplane.contract.release import Batching
-from rankplane.models.whole import WholeModel
 from rankplane.tower.batch_queue import BatchQueue, Waiting
 from rankplane.tower.inputs import Inputs, join
 from rankplane.tower.metrics import TowerMetrics

@@ -10,7 +10,7 @@ import grpc
 
 from rankplane.contract import inference_pb2 as messages
 from rankplane.contract.errors import RankplaneError, RequestError, UnavailableError
-from rankplane.models import protocol
+from rankplane.engine.models import protocol
 from rankplane.tower.inputs import read_inputs
 from rankplane.tower.metrics import TowerMetrics
 from rankplane.tower.runner import Runner, Served

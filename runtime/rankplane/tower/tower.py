@@ -8,7 +8,7 @@ from rankplane.contract.evidence import Evidence
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.report import Report
-from rankplane.models import protocol
+from rankplane.engine.models import protocol
 from rankplane.tower.bundles import GRACE_SECONDS
 from rankplane.tower.metrics import TowerMetrics
 from rankplane.tower.reconciler import TowerReconciler

@@ -1,0 +1,1 @@
+"""Runs at load: it validates, explains mistakes, and writes the data that the engine runs."""

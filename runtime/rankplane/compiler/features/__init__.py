@@ -1,0 +1,1 @@
+"""From features.yaml to routines for the kernels."""

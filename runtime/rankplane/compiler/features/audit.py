@@ -1,0 +1,93 @@
+"""Recomputes features from the fields that a pod saw, and compares them with what it gave the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rankplane.columns import Array
+from rankplane.compiler.features.blocks import labelled_parts
+from rankplane.compiler.features.file import FILE_NAME, FeatureFile
+from rankplane.compiler.features.lists import Pad
+from rankplane.compiler.features.numeric import Truncate
+from rankplane.compiler.features.offline import Catalogue, RowProgram, lowering_for_rows
+from rankplane.compiler.features.operators import RaggedSide
+from rankplane.compiler.features.terms import Term
+from rankplane.contract.errors import InvalidError
+from rankplane.engine.features.column import Column, from_arrow
+from rankplane.engine.features.kinds import Kind
+
+
+@dataclass
+class Finding:
+    """For one model input, or one part of a stack."""
+
+    rows: int = 0
+    different: int = 0
+    example: str = ""
+    problem: str = ""
+    """Why it could not be recomputed."""
+
+
+class Audit:
+    def __init__(self, file: FeatureFile, catalogue: Catalogue | None = None) -> None:
+        self._file, self._catalogue = file, catalogue
+        self._compiled: dict[object, tuple[dict[str, Term], RowProgram]] = {}
+        self.findings: dict[str, Finding] = {}
+
+    def add(self, rows: pa.RecordBatch, served: Mapping[str, "pa.Array[Any]"], request_ids: "pa.Array[Any]") -> None:
+        """`rows` has columns named like fields, and `served` is keyed as by `FeaturePlan.named`."""
+        key = tuple(rows.schema), tuple(served)
+        if key not in self._compiled:
+            terms = self._lower(rows.schema, list(served))
+            self._compiled[key] = terms, RowProgram(terms.values(), self._catalogue)
+        terms, program = self._compiled[key]
+        results = program.run(rows)
+        for label, term in terms.items():
+            online = from_arrow(served[label])
+            is_ragged = isinstance(self._file.by_name.get(label), RaggedSide)
+            offline = _as_served(results[program.places[term]], online, pad=term.width is None and not is_ragged)
+            different = _differing_rows(online, offline)
+            finding = self.findings[label]
+            finding.rows += rows.num_rows
+            finding.different += len(different)
+            if len(different) and not finding.example:
+                row = int(different[0])
+                was, now = (column.to_arrow()[row].as_py() for column in (online, offline))
+                finding.example = f"request {request_ids[row].as_py()!r} was served {was}, and offline gives {now}"
+
+    def _lower(self, schema: pa.Schema, labels: list[str]) -> dict[str, Term]:
+        lowering, terms = lowering_for_rows(self._file, schema, self._catalogue), {}
+        for label in labels:
+            finding = self.findings.setdefault(label, Finding())
+            owners = [name for name in self._file.by_name if label == name or label.startswith(f"{name}/")]
+            try:
+                lowering.add(owners)
+            except InvalidError as error:
+                finding.problem = str(error)
+                continue
+            parts = {part: term for name in owners for part, term in labelled_parts(lowering, name)}
+            if label in parts and parts[label].kind is not Kind.TEXT:
+                terms[label] = parts[label]
+            else:
+                finding.problem = f"It was served, and {FILE_NAME} has no such feature of numbers."
+        return terms
+
+
+def _as_served(offline: Column, online: Column, pad: bool) -> Column:
+    if pad:
+        offline = Pad(int(online.lengths().max(initial=1)), 0).many(offline)
+    with np.errstate(all="ignore"):
+        if online.kind is Kind.INTEGER:
+            return Truncate().many(offline)
+        return offline._replace(values=offline.values.astype(np.float32).astype(np.float64))
+
+
+def _differing_rows(online: Column, offline: Column) -> Array:
+    different = online.lengths() != offline.lengths()
+    comparable = ~different[online.owners()]
+    was, now = online.values[comparable], offline.values[~different[offline.owners()]]
+    different[online.owners()[comparable][(was != now) & ~(np.isnan(was) & np.isnan(now))]] = True
+    return np.flatnonzero(different)

@@ -1,0 +1,244 @@
+"""Where each model input lies in the blocks, and the writing of results there."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rankplane.columns import (
+    FLOATS,
+    INTS,
+    Array,
+    Block,
+    Layout,
+    ModelInput,
+    Ragged,
+    RaggedSlot,
+    Sample,
+    Scope,
+    Slot,
+)
+from rankplane.compiler.features import lists, numeric, operators
+from rankplane.compiler.features.file import FILE_NAME, FeatureFile
+from rankplane.compiler.features.lowering import Lowering
+from rankplane.compiler.features.program import ItemProgram, Results
+from rankplane.compiler.features.terms import Term
+from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.engine.features.column import Column, repeated
+from rankplane.engine.features.kinds import Kind
+
+_DTYPES = {INTS: np.int64, FLOATS: np.float32}
+
+
+class Placed(NamedTuple):
+    """A term and its columns. The label is the model input's name, or `<stack>/<input>` for a part of a stack."""
+
+    label: str
+    term: Term
+    slot: Slot
+
+
+class PlacedRagged(NamedTuple):
+    part: str
+    term: Term
+    numbers: str
+    """INTS or FLOATS."""
+
+
+def _width_of(model_input: ModelInput) -> int | None:
+    sizes = [size for size in model_input.shape[1:] if size is not None]
+    return math.prod(sizes) if len(sizes) == len(model_input.shape[1:]) else None
+
+
+def input_widths(inputs: Sequence[ModelInput]) -> dict[str, int]:
+    return {each.name: _width_of(each) or 1 for each in inputs}
+
+
+def check_inputs_are_fed(file: FeatureFile, inputs: Sequence[ModelInput]) -> None:
+    names = {each.name for each in inputs}
+    for each in inputs:
+        if each.name not in file.by_name:
+            hint = suggestion(each.name, file.by_name.keys() - names) or " Add one with that name."
+            raise InvalidError(f'{FILE_NAME} has no feature for the model\'s input "{each.name}".{hint}')
+        if each.dtype.kind not in "iubf":
+            raise InvalidError(
+                f'the model\'s input "{each.name}" takes text. Export the model from after its own encoding, '
+                f"and encode with hash or vocabulary in {FILE_NAME}."
+            )
+
+
+def labelled_parts(lowering: Lowering, name: str) -> list[tuple[str, Term]]:
+    parts = lowering.stacks.get(name)
+    if parts is None:
+        return [(name, lowering.terms[name])]
+    labels = [label for label, _ in parts]
+    return [
+        (f"{name}/{label}" if labels.count(label) == 1 else f"{name}/{label}/{index}", term)
+        for index, (label, term) in enumerate(parts)
+    ]
+
+
+class Arrangement:
+    """Follows the order of the model's inputs and their types alone, so it is the same whatever the snapshot."""
+
+    def __init__(self, file: FeatureFile, lowering: Lowering, inputs: Sequence[ModelInput]) -> None:
+        self.placed: list[Placed] = []
+        self.ragged: dict[str, PlacedRagged] = {}
+        self._widths: dict[tuple[Scope, str], int] = {}
+        self._dense: dict[str, list[Slot]] = {}
+        self._sides: dict[str, RaggedSlot] = {}
+        ragged = {
+            each.name: feature
+            for each in inputs
+            if isinstance(feature := file.by_name[each.name], operators.RaggedSide)
+        }
+        for each in inputs:
+            if each.name not in ragged:
+                self._place(each, labelled_parts(lowering, each.name))
+        # Values first: their type is the part's, and offsets of the same list can then share it.
+        for each in sorted(
+            (each for each in inputs if each.name in ragged), key=lambda i: ragged[i.name].op != "values"
+        ):
+            self._place_ragged(each, ragged[each.name], lowering.terms[each.name])
+        self.layout = Layout(self._dense, self._sides)
+
+    def _place(self, model_input: ModelInput, parts: list[tuple[str, Term]]) -> None:
+        name, wanted, numbers = model_input.name, _width_of(model_input), _numbers_of(model_input)
+        subject = f'{FILE_NAME}: feature "{name}"'
+        label, first = parts[0]
+        if first.kind is Kind.TEXT:
+            raise InvalidError(f"{subject} is text, and the model takes numbers. Pass it through hash or vocabulary.")
+        if first.width is None:
+            if wanted is None:
+                raise InvalidError(f"{subject} is a list of no fixed length. Give it a maxLength.")
+            parts = [(label, Term(lists.Pad(wanted, 0), [first], first.kind, listed=True, width=wanted))]
+        given = sum(term.width or 1 for _, term in parts)
+        if wanted not in (None, given):
+            raise InvalidError(
+                f"{subject} gives {given} value{'s' * (given > 1)} a row, and the model's input takes {wanted}. "
+                "Correct its maxLength, or the inputs of its stack."
+            )
+        slots = self._dense[name] = []
+        for label, term in parts:
+            start = self._widths.get((term.scope, numbers), 0)
+            slot = Slot(term.scope, numbers, start, term.width or 1)
+            self._widths[term.scope, numbers] = start + slot.width
+            self.placed.append(Placed(label, _cast(term, numbers), slot))
+            if slots and slots[-1].scope is slot.scope:
+                slots[-1] = slots[-1]._replace(width=slots[-1].width + slot.width)
+            else:
+                slots.append(slot)
+
+    def _place_ragged(self, model_input: ModelInput, feature: operators.RaggedSide, term: Term) -> None:
+        numbers = _numbers_of(model_input)
+        same_list = [part for part in self.ragged.values() if part.term in (term, _cast(term, INTS))]
+        fitting = [part for part in same_list if feature.op == "offsets" or part.numbers == numbers]
+        placed = fitting[0] if fitting else PlacedRagged(f"ragged{len(self.ragged)}", _cast(term, numbers), numbers)
+        self.ragged[placed.part] = placed
+        self._sides[model_input.name] = RaggedSlot(term.scope, placed.part, feature.op)
+
+    def of_scope(self, scope: Scope) -> "BlockShape":
+        return BlockShape(
+            {numbers: width for (each, numbers), width in self._widths.items() if each is scope},
+            [placed for placed in self.placed if placed.slot.scope is scope],
+            [placed for placed in self.ragged.values() if placed.term.scope is scope],
+        )
+
+    def named(self, sample: Sample) -> dict[str, "pa.Array[Any]"]:
+        """What the model is fed, with a value or a list for each candidate."""
+        named = {}
+        for label, term, (scope, numbers, start, width) in self.placed:
+            matrix: Any = sample.blocks[scope][numbers]
+            values = np.broadcast_to(matrix[:, start : start + width], (sample.rows, width)).ravel()
+            named[label] = Column(values, np.arange(sample.rows + 1) * width if term.listed else None).to_arrow()
+        for name, (scope, part, side) in self._sides.items():
+            if side == "values":
+                offsets, values = sample.blocks[scope][part]
+                column = Column(values, offsets)
+                if scope is Scope.REQUEST:
+                    column = Column(np.tile(values, sample.rows), repeated(values.tolist(), None, sample.rows).offsets)
+                named[name] = column.to_arrow()
+        return named
+
+
+def _numbers_of(model_input: ModelInput) -> str:
+    return FLOATS if model_input.dtype.kind == "f" else INTS
+
+
+def _cast(term: Term, numbers: str) -> Term:
+    if numbers == INTS and term.kind is not Kind.INTEGER:
+        return term.then(numeric.Truncate(), Kind.INTEGER)
+    return term
+
+
+class BlockShape(NamedTuple):
+    widths: Mapping[str, int]
+    dense: Sequence[Placed]
+    ragged: Sequence[PlacedRagged]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [placed.term for placed in self.dense] + [placed.term for placed in self.ragged]
+
+
+class BlockWriter:
+    def __init__(self, shape: BlockShape, places: Mapping[Term, int]) -> None:
+        self._parts = [
+            (
+                numbers,
+                width,
+                [
+                    (places[term], slot.start, slot.width if term.listed else 0)
+                    for _, term, slot in shape.dense
+                    if slot.part == numbers
+                ],
+            )
+            for numbers, width in shape.widths.items()
+        ]
+        self._ragged = [(part, places[term], _DTYPES[numbers]) for part, term, numbers in shape.ragged]
+
+    def one(self, results: Results) -> Block:
+        block: dict[str, Array | Ragged] = {}
+        for numbers, _, entries in self._parts:
+            row = []
+            for place, _, list_width in entries:
+                if list_width:
+                    row += results[place]
+                else:
+                    row.append(results[place])
+            block[numbers] = np.array([row], _DTYPES[numbers])
+        for part, place, dtype in self._ragged:
+            block[part] = Ragged(np.array([0, len(results[place])]), np.array(results[place], dtype))
+        return block
+
+    def many(self, results: Results, rows: int) -> dict[str, Any]:
+        block: dict[str, Array | Ragged] = {}
+        for numbers, width, entries in self._parts:
+            matrix = block[numbers] = np.empty((rows, width), _DTYPES[numbers])
+            for place, start, list_width in entries:
+                if list_width:
+                    matrix[:, start : start + list_width] = results[place].values.reshape(rows, list_width)
+                else:
+                    matrix[:, start] = results[place].values
+        for part, place, dtype in self._ragged:
+            block[part] = Ragged(results[place].offsets, results[place].values.astype(dtype, copy=False))
+        return block
+
+
+class ItemBlock(ItemProgram):
+    """The Derivation of the model inputs that depend on the item alone."""
+
+    def __init__(self, shape: BlockShape) -> None:
+        layout = (
+            [tuple(placed.slot[1:]) for placed in shape.dense],
+            [(each.part, each.numbers) for each in shape.ragged],
+        )
+        super().__init__(shape.terms, layout)
+        self._writer = BlockWriter(shape, self._program.places)
+
+    def compute(self, items: pa.RecordBatch) -> Block:
+        results = self._run(items)
+        with np.errstate(all="ignore"):
+            return self._writer.many(results, items.num_rows)

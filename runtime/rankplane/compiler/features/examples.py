@@ -1,0 +1,41 @@
+"""Made-up values of the right types, for warming up a model that comes with no recorded requests."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+from rankplane.compiler.features.terms import Term, in_order
+from rankplane.engine.features.fields import Field
+from rankplane.engine.features.kinds import Kind, ValueType
+from rankplane.engine.features.reading import Role, Use
+
+
+def example_types(outputs: Iterable[Term]) -> dict[Field, ValueType]:
+    """Each field's own type where that is known, and else one that all its readers take."""
+    uses: dict[Term, list[Use]] = {}
+    for term in in_order(outputs):
+        if isinstance(term.step, Use) and term.step.origin:
+            uses.setdefault(term.inputs[0], []).append(term.step)
+    return {readers[0].origin: _suiting(term, readers) for term, readers in uses.items() if readers[0].origin}
+
+
+def _suiting(field: Term, uses: list[Use]) -> ValueType:
+    if field.kind:
+        return ValueType(field.kind, field.listed)
+    # Any number passes through as an integer, and a small one is also a valid index into an embedding table.
+    kinds = [Kind.FLOAT] if all(use.role is Role.NUMBER for use in uses) else [Kind.INTEGER, Kind.TEXT, Kind.MAP]
+    kind = next((kind for kind in kinds if all(use.role.accepts(kind) for use in uses)), kinds[0])
+    return ValueType(kind, all(use.listed for use in uses))
+
+
+def example(type_: ValueType, rng: random.Random) -> Any:
+    if type_.listed:
+        return [example(ValueType(type_.kind), rng) for _ in range(rng.randint(1, 4))]
+    match type_.kind:
+        case Kind.INTEGER:
+            return rng.randrange(2)
+        case Kind.FLOAT:
+            return rng.random()
+        case Kind.MAP:
+            return {str(key): rng.random() for key in range(4)}
+    return f"word{rng.randrange(8)}"

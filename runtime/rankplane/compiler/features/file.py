@@ -1,0 +1,141 @@
+"""features.yaml as its author writes it, and the checks that need neither a model nor any data."""
+
+import graphlib
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rankplane.compiler.features.operators import OPERATORS, Feature, Vocabulary
+from rankplane.contract.base import Model, Text
+from rankplane.contract.documents import read_documents, validate
+from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.engine.features.kinds import DECLARABLE, ValueType, coerce
+
+FILE_NAME = "features.yaml"
+
+
+class Declaration(Model):
+    type: str
+    default: Any = None
+
+    @property
+    def value_type(self) -> ValueType:
+        return DECLARABLE[self.type.replace(" ", "")]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.type.replace(" ", "") not in DECLARABLE:
+            raise ValueError(f"the type must be one of {', '.join(DECLARABLE)}.{suggestion(self.type, DECLARABLE)}")
+        try:
+            coerce(self.default, self.value_type)
+        except ValueError:
+            raise ValueError(f"the default is not {self.value_type}") from None
+        return self
+
+
+class FeatureFile(Model):
+    version: Text
+    fields: dict[str, Declaration] = {}
+    features: Annotated[list[Annotated[Feature, Field(discriminator="op")]], Field(min_length=1)]
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _is_text(cls, version: Any) -> Any:
+        if isinstance(version, float):
+            raise ValueError("put it in quotes, since YAML reads 1.10 as the number 1.1")
+        return str(version) if type(version) is int else version
+
+    @cached_property
+    def by_name(self) -> dict[str, Feature]:
+        return {feature.name: feature for feature in self.features}
+
+    @property
+    def files(self) -> list[str]:
+        """What it reads from its own folder, which a bundle must carry."""
+        return sorted({each.file for each in self.features if isinstance(each, Vocabulary) and each.file})
+
+    def is_feature(self, name: str, reader: Feature) -> bool:
+        """A model input may be named like the field that feeds it."""
+        return name in self.by_name and not (name == reader.name and "." in name)
+
+    def needed(self, names: Iterable[str]) -> list[Feature]:
+        """These features and those that they read, each after its inputs. Unknown names are passed over."""
+        inputs: dict[str, list[str]] = {}
+        pending = [name for name in names if name in self.by_name][::-1]
+        while pending:
+            if (feature := self.by_name[pending.pop()]).name not in inputs:
+                inputs[feature.name] = [name for name in feature.reads if self.is_feature(name, feature)]
+                pending += inputs[feature.name]
+        return [self.by_name[name] for name in graphlib.TopologicalSorter(inputs).static_order()]
+
+    def fields_read(self, names: Iterable[str]) -> set[str]:
+        return {name for each in self.needed(names) for name in each.reads if not self.is_feature(name, each)}
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        for name, count in Counter(feature.name for feature in self.features).most_common(1):
+            if count > 1:
+                raise ValueError(f'{count} features are named "{name}"')
+        for name in self.fields:
+            if not all(name.partition(".")):
+                raise ValueError(f'`fields` declares "{name}", which is not written like a field, such as user.{name}')
+        for feature in self.features:
+            for name in feature.reads:
+                if name not in self.by_name and not all(name.partition(".")):
+                    hint = suggestion(name, self.by_name) or f" A field is written like item.{name}."
+                    raise ValueError(f'feature "{feature.name}" reads "{name}", which is not a feature.{hint}')
+        try:
+            self.needed(self.by_name)
+        except graphlib.CycleError as error:
+            raise ValueError(f"features read each other in a cycle: {' → '.join(error.args[1][::-1])}") from None
+        return self
+
+
+def read_features(path: Path) -> FeatureFile:
+    documents = read_documents(path, path.name)
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise InvalidError(f"{path.name} should be one YAML document with `version` and `features`")
+    content = documents[0]
+    if isinstance(content.get("features"), list):
+        content["features"] = [_read_feature(each, number, path) for number, each in enumerate(content["features"], 1)]
+    return validate(FeatureFile, content, path.name)
+
+
+def _read_feature(content: Any, number: int, path: Path) -> Any:
+    """Each is checked by itself, so that a message gives the feature's name and not its position."""
+    if not isinstance(content, dict):
+        raise InvalidError(f"{path.name}: feature {number} should be a mapping with name, op and input")
+    label = f'{path.name}: feature "{content["name"]}"' if "name" in content else f"{path.name}: feature {number}"
+    op = str(content.get("op") or "")
+    if op not in OPERATORS:
+        hint = suggestion(op.lower(), OPERATORS) or f" The operators are {', '.join(OPERATORS)}."
+        raise InvalidError(f'{label} has the unknown op "{op}".{hint}' if op else f"{label} has no op.{hint}")
+    if op == "vocabulary" and isinstance(content.get("file"), str):
+        if "values" in content:
+            raise InvalidError(f"{label}: set one of values and file, not both")
+        content = {**content, "values": _read_vocabulary(path.parent, content["file"], label)}
+    return validate(OPERATORS[op], content, label)
+
+
+def _read_vocabulary(folder: Path, name: str, label: str) -> list[str]:
+    path = (folder / name).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise InvalidError(f"{label}: {name} lies outside the model folder. Copy it in.")
+    try:
+        values = path.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+    except OSError as error:
+        raise InvalidError(f"{label}: {name} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidError(f"{label}: {name} is not UTF-8 text") from None
+    if values == [""]:
+        raise InvalidError(f"{label}: {name} is empty")
+    for number, value in enumerate(values, 1):
+        if value != value.strip():
+            raise InvalidError(
+                f"{label}: {name}, line {number} begins or ends with white space. Remove it, or use `values`."
+            )
+    return values

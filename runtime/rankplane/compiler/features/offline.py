@@ -1,0 +1,107 @@
+"""The serving features for a table whose rows are unrelated, with columns named like fields: training data."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rankplane.columns import ItemReader, Layout, ModelInput, Sample, Scope
+from rankplane.compiler.features.binding import Source
+from rankplane.compiler.features.blocks import Arrangement, BlockWriter, check_inputs_are_fed, input_widths
+from rankplane.compiler.features.file import FeatureFile
+from rankplane.compiler.features.lowering import Lowering
+from rankplane.compiler.features.program import Program, Results, fields_of
+from rankplane.compiler.features.terms import Term, in_order
+from rankplane.engine.features.column import Column
+from rankplane.engine.features.fields import CALLER_SOURCES, Inputs
+from rankplane.engine.features.kinds import DECLARABLE, Kind
+from rankplane.engine.features.reading import Use
+
+
+class Catalogue(NamedTuple):
+    """The item table, for behaviour sequences."""
+
+    schema: pa.Schema
+    items: ItemReader
+
+
+def lowering_for_rows(
+    file: FeatureFile, schema: pa.Schema, catalogue: Catalogue | None, inputs: Sequence[ModelInput] = ()
+) -> Lowering:
+    """Every field has a value a row, which is to say that all have the scope of a candidate."""
+    sources = {}
+    for source in {field.partition(".")[0] for field in file.fields_read(file.by_name)}:
+        prefix = f"{source}."
+        columns = [
+            field.with_name(field.name.removeprefix(prefix)) for field in schema if field.name.startswith(prefix)
+        ]
+        advice = f' Name its columns like fields, with "{prefix}" in front.'
+        sources[source] = Source(Scope.CANDIDATE, pa.schema(columns), title="the input", advice=advice)
+    return Lowering(file, sources, input_widths(inputs), Source(Scope.ITEM, catalogue.schema) if catalogue else None)
+
+
+class RowProgram:
+    def __init__(self, terms: Iterable[Term], catalogue: Catalogue | None) -> None:
+        terms = list(terms)
+        self._program, self._items = Program(terms), catalogue.items if catalogue else None
+        self.places = self._program.places
+        self.fields = fields_of(terms)
+
+    def run(self, rows: pa.RecordBatch) -> Results:
+        values: dict[str, dict[str, Any]] = {}
+        for field in self.fields:
+            values.setdefault(field.source, {})[field.name] = rows.column(str(field))
+        return self._program.run(Inputs(values, rows.num_rows, self._items))
+
+
+class OfflineFeatures:
+    """A column for each feature. Floats are float32, as a model gets them."""
+
+    def __init__(self, file: FeatureFile, schema: pa.Schema, catalogue: Catalogue | None = None) -> None:
+        lowering = lowering_for_rows(file, schema, catalogue)
+        lowering.add(file.by_name)
+        self._terms = {name: lowering.terms[name] for name in file.by_name}
+        self._program = RowProgram(self._terms.values(), catalogue)
+        self.schema = pa.schema([(name, _arrow_type(term)) for name, term in self._terms.items()])
+        self.needing_declaration = {
+            str(use.origin): next(name for name, each in DECLARABLE.items() if each == use.given)
+            for term in in_order(self._terms.values())
+            if isinstance(use := term.step, Use) and use.origin and use.origin.source in CALLER_SOURCES
+            if use.origin.declared is None and use.default_depends_on_type
+        }
+        """With their types. A null gets that type's blank, and a pod cannot know the type of what is left out."""
+
+    def compute(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        results, columns = self._program.run(rows), []
+        for term, field in zip(self._terms.values(), self.schema, strict=True):
+            column: Column = results[self._program.places[term]]
+            columns.append(column.to_arrow().cast(field.type, safe=False))
+        return pa.RecordBatch.from_arrays(columns, schema=self.schema)
+
+
+def _arrow_type(term: Term) -> pa.DataType:
+    elements: dict[Kind | None, pa.DataType] = {Kind.INTEGER: pa.int64(), Kind.TEXT: pa.string()}
+    element = elements.get(term.kind, pa.float32())
+    return pa.list_(element) if term.listed else element
+
+
+class OfflineInputs:
+    """A model's inputs. They all lie in the candidate block."""
+
+    def __init__(
+        self, file: FeatureFile, inputs: Sequence[ModelInput], schema: pa.Schema, catalogue: Catalogue | None = None
+    ) -> None:
+        check_inputs_are_fed(file, inputs)
+        lowering = lowering_for_rows(file, schema, catalogue, inputs)
+        lowering.add(each.name for each in inputs)
+        arrangement = Arrangement(file, lowering, inputs)
+        shape = arrangement.of_scope(Scope.CANDIDATE)
+        self.layout: Layout = arrangement.layout
+        self._program = RowProgram(shape.terms, catalogue)
+        self._writer = BlockWriter(shape, self._program.places)
+
+    def sample(self, rows: pa.RecordBatch) -> Sample:
+        with np.errstate(all="ignore"):
+            block = self._writer.many(self._program.run(rows), rows.num_rows)
+        return Sample(rows.num_rows, {Scope.REQUEST: {}, Scope.ITEM: {}, Scope.CANDIDATE: block})

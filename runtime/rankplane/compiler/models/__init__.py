@@ -1,0 +1,1 @@
+"""From a trainer's ONNX export to parts split by scope."""

@@ -1,0 +1,157 @@
+"""Turns a trainer's export into the one form that the rest works on: any number of rows in, plain tensors out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx.inliner
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+
+from rankplane.compiler.models.batches import fixed_batch_error, has_batch_of_one, lift_batch_of_one, pin_squeezes
+from rankplane.compiler.models.exported import MODEL_FILE, read_export
+from rankplane.compiler.models.streamed import streaming_table, take_out
+from rankplane.compiler.models.topology import extract, tensor_names
+from rankplane.contract.documents import read_model
+from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.engine.models.signature import SETTINGS_FILE, DeclaredInput, Output, Settings, Signature
+
+_WEIGHTS_APART_FROM_INPUTS = 4  # the first IR version in which a weight need not be listed as an input
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+
+
+@dataclass(frozen=True)
+class Normalised:
+    folder: Path
+    """What the external tensors are relative to."""
+    model: ModelProto
+    signature: Signature
+    tables: dict[str, TensorProto]
+    """The streaming tables, which have left the graph."""
+    one_row: ModelProto | None
+    """For an export with a fixed batch of 1: the model before that was lifted, to check the result against."""
+
+
+def normalise(folder: Path) -> Normalised:
+    model = read_plain(folder)
+    path = folder / SETTINGS_FILE
+    if path.is_symlink():
+        raise InvalidError(f"{SETTINGS_FILE} is a link. Put the file itself in the model folder.")
+    settings = read_model(Settings, path) if path.exists() else Settings()
+    graph = model.graph
+    outputs = settings.outputs or _default_outputs(graph, settings)
+    wanted = [output.source for output in outputs] + ([settings.embedding] if settings.embedding else [])
+    _require_tensors(graph, wanted)
+    model = extract(model, wanted)
+    _refuse_training_mode(model.graph)
+    declared = [_declare(each) for each in model.graph.input]
+    if not declared:
+        raise InvalidError(f"{MODEL_FILE}: the outputs depend on no input")
+    one_row = has_batch_of_one(model.graph)
+    tables = {name: streaming_table(model.graph, name) for name in settings.streaming}
+    streamed = [each for table in tables.values() for each in take_out(folder, model, table)]
+    signature = Signature(
+        declared=declared,
+        scores=outputs,
+        embedding=settings.embedding,
+        streaming={name: table.dims[1] for name, table in tables.items()},
+        streamed=streamed,
+    )
+    fixed = extract(model, wanted) if one_row else None
+    if one_row:
+        lift_batch_of_one(model.graph)
+    pin_squeezes(model)
+    return Normalised(folder, extract(model, wanted), signature, tables, fixed)
+
+
+def read_signature(folder: Path) -> Signature:
+    """Checks model.onnx and model.yaml, and reads no big weight."""
+    return normalise(folder).signature
+
+
+def read_plain(folder: Path) -> ModelProto:
+    """The export with functions inlined, constants as weights, and a classifier's probabilities as a tensor."""
+    model = read_export(folder)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    model.ir_version = max(model.ir_version, _WEIGHTS_APART_FROM_INPUTS)
+    # Converters of tree models may list a domain twice, or leave the standard one out.
+    versions = {"": 13} | {"" if each.domain == "ai.onnx" else each.domain: each.version for each in model.opset_import}
+    del model.opset_import[:]
+    model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in versions.items())
+    graph = model.graph
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "ZipMap":
+            node.CopyFrom(helper.make_node("Identity", list(node.input), list(node.output)))
+            for output in (each for each in graph.output if each.name == node.output[0]):
+                output.CopyFrom(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, None))
+        elif node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[index]
+    weights = {each.name for each in graph.initializer}
+    for index in reversed([index for index, each in enumerate(graph.input) if each.name in weights]):
+        del graph.input[index]
+    _read_weights_directly(graph)
+    return model
+
+
+def _read_weights_directly(graph: GraphProto) -> None:
+    """Exporters share a weight through Identity nodes, which would hide a table and copy it."""
+    weights = {each.name: each.name for each in graph.initializer}
+    for node in graph.node:
+        node.input[:] = [weights.get(name, name) for name in node.input]
+        if node.op_type == "Identity" and node.input and node.input[0] in weights:
+            weights |= dict.fromkeys(node.output, node.input[0])
+
+
+def _refuse_training_mode(graph: GraphProto) -> None:
+    switches = {each.name: each for each in graph.initializer if each.data_type == TensorProto.BOOL and not each.dims}
+    on = {name for name, each in switches.items() if any(each.raw_data) or any(each.int32_data)}
+    for node in graph.node:
+        dropping = node.op_type == "Dropout" and on.intersection(node.input[2:])
+        if dropping or (node.op_type == "BatchNormalization" and len(node.output) > 1):
+            raise InvalidError(
+                f"{MODEL_FILE} was exported in training mode, so its {node.op_type} would disturb every score. "
+                "Export it after model.eval() in PyTorch, or with training=False in Keras."
+            )
+
+
+def _default_outputs(graph: GraphProto, settings: Settings) -> list[Output]:
+    outputs = [each for each in graph.output if each.name != settings.embedding]
+    scores = [each.name for each in outputs if each.type.tensor_type.elem_type in _FLOATS]
+    if not scores or len(scores) < len(outputs):
+        example = f"{{name: ctr, tensor: {scores[0] if scores else 'probabilities'}, column: 1}}"
+        raise InvalidError(
+            f"{MODEL_FILE}'s outputs ({', '.join(each.name for each in graph.output)}) are not simply scores. "
+            f"Name the score in {SETTINGS_FILE}, as in `outputs: [{example}]`."
+        )
+    return [Output(name=name) for name in scores]
+
+
+def _require_tensors(graph: GraphProto, wanted: list[str]) -> None:
+    known = set(tensor_names(graph))
+    outputs = [each.name for each in graph.output]
+    for name in wanted:
+        if name not in known:
+            raise InvalidError(
+                f'{SETTINGS_FILE} names the tensor "{name}", which {MODEL_FILE} lacks. '
+                f"Its outputs are {', '.join(outputs)}.{suggestion(name, outputs)}"
+            )
+
+
+def _declare(given: ValueInfoProto) -> DeclaredInput:
+    tensor = given.type.tensor_type
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else np.dtype(object)
+    if dtype.kind not in "biuf":
+        raise InvalidError(
+            f'{MODEL_FILE}: input "{given.name}" is not a tensor of numbers. Export the model without its text '
+            "preprocessing, and use the hash or vocabulary operator in features.yaml."
+        )
+    if not tensor.shape.dim:
+        raise InvalidError(
+            f'{MODEL_FILE}: input "{given.name}" has no rows. Export it with the batch as its first axis.'
+        )
+    sizes = [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
+    if sizes[0] not in (None, 1):
+        raise fixed_batch_error(f'input "{given.name}" takes exactly {sizes[0]} rows')
+    return DeclaredInput(name=given.name, dtype=dtype.name, shape=(None, *sizes[1:]))

@@ -1,0 +1,150 @@
+"""From a model folder to a folder that LocalModel opens. This is the slow work, done outside the serving process."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from onnx import ModelProto, TensorProto, helper
+
+from rankplane.columns import Layout, Sample, Scope
+from rankplane.compiler.models.normalise import Normalised, normalise
+from rankplane.compiler.models.reference import Reference
+from rankplane.compiler.models.report import SplitReport
+from rankplane.compiler.models.split.parts import Parts, split_model
+from rankplane.compiler.models.topology import extract
+from rankplane.compiler.models.weights import WeightsFile
+from rankplane.contract.base import digest
+from rankplane.contract.errors import InvalidError
+from rankplane.engine.models.local import LocalModel
+from rankplane.engine.models.plan import (
+    PLAN_FILE,
+    WEIGHTS_FILE,
+    ExportedFeed,
+    Feeds,
+    LookupFeed,
+    PartName,
+    Plan,
+    StoredTable,
+    feed_scopes,
+    stream_feed,
+    stream_keys,
+)
+from rankplane.engine.models.signature import SETTINGS_FILE
+
+_log = logging.getLogger(__name__)
+
+
+def prepare_model(
+    folder: Path, layout: Layout, samples: Sequence[Sample], out: Path, split: bool = True
+) -> SplitReport:
+    """A split is used only if it gives the exported model's scores. Raises InvalidError if the model cannot run."""
+    source = normalise(folder)
+    _check_layout(source, layout)
+    reference = Reference(source, layout, samples)
+    reason = "Splitting is switched off." if not split else "There was no request to check a split on."
+    if split and reference.samples:
+        try:
+            parts = split_model(source, layout, reference.samples)
+            difference = reference.difference(_write(source, layout, parts, reference.row_wise, out))
+        except OSError:
+            raise
+        except Exception as error:  # whatever graph defeats the splitter, the model itself is known to run
+            _log.debug("Splitting failed", exc_info=True)
+            reason = f"Splitting failed: {str(error) or type(error).__name__}"
+        else:
+            if difference <= reference.tolerance:
+                return parts.report.model_copy(update={"max_difference": difference, "notes": reference.notes()})
+            reason = f"The split model's scores differed from the exported model's by {difference:.1e}."
+    report = SplitReport(blocked=[reason], notes=reference.notes())
+    difference = reference.difference(_write(source, layout, _whole(source, layout, report), reference.row_wise, out))
+    return report.model_copy(update={"max_difference": difference})
+
+
+def _check_layout(source: Normalised, layout: Layout) -> None:
+    signature = source.signature
+    for name, _, shape in signature.inputs:
+        if name in layout.ragged:
+            continue
+        if name not in layout.dense:
+            raise InvalidError(f'the model\'s input "{name}" has no feature of that name in features.yaml')
+        width, fixed = sum(slot.width for slot in layout.dense[name]), math.prod(size or 1 for size in shape[1:])
+        if width % fixed or (None not in shape[1:] and width != fixed):
+            raise InvalidError(f'the feature "{name}" has {width} values a row, and the model\'s input takes {fixed}')
+    for streamed in signature.streamed:
+        if streamed.keys in layout.ragged:
+            raise InvalidError(
+                f'{SETTINGS_FILE}: the streaming table "{streamed.table}" is read with the ragged list '
+                f'"{streamed.keys}". Pad that list instead.'
+            )
+    if signature.embedding:
+        keys = {each.name: each.keys for each in signature.streamed}
+        for given, feed in _exported_feeds(source, layout, extract(source.model, [signature.embedding])).items():
+            name = keys.get(given, given)
+            if feed_scopes(layout, feed) != {Scope.REQUEST}:
+                raise InvalidError(
+                    f'{SETTINGS_FILE}: the embedding "{signature.embedding}" depends on the input "{name}", which '
+                    "needs a candidate. Name a tensor that depends on the request alone."
+                )
+
+
+def _exported_feeds(source: Normalised, layout: Layout, model: ModelProto) -> Feeds:
+    streams = {
+        each.name: stream_feed(each.table, stream_keys(layout, each), broadcast=True)
+        for each in source.signature.streamed
+    }
+    return {each.name: streams.get(each.name) or ExportedFeed(input=each.name) for each in model.graph.input}
+
+
+def _whole(source: Normalised, layout: Layout, report: SplitReport) -> Parts:
+    tensors = source.signature.tensors
+    model = extract(source.model, tensors)
+    return Parts(
+        {"candidate": model},
+        {"candidate": _exported_feeds(source, layout, model)},
+        {name: name for name in tensors},
+        report,
+    )
+
+
+def _write(source: Normalised, layout: Layout, parts: Parts, row_wise: bool, out: Path) -> LocalModel:
+    """Returns the result opened, which shows that it opens."""
+    models, feeds = dict(parts.models), dict(parts.feeds)
+    if source.signature.embedding:
+        models["embedding"] = extract(source.model, [source.signature.embedding])
+        feeds["embedding"] = _exported_feeds(source, layout, models["embedding"])
+    out.mkdir(parents=True, exist_ok=True)
+    for part in get_args(PartName):
+        (out / f"{part}.onnx").unlink(missing_ok=True)
+    weights = WeightsFile(source.folder, out / WEIGHTS_FILE)
+    groups = {**parts.fused_tables, **{name: [table] for name, table in source.tables.items()}}
+    tables = {name: _store(weights, group) for name, group in groups.items()}
+    for part, model in models.items():
+        weights.save(model, out / f"{part}.onnx")
+    plan = Plan(
+        signature=source.signature,
+        layout=layout,
+        parts=feeds,
+        results=parts.results,
+        tables=tables,
+        item_widths=parts.item_widths,
+        item_fingerprint=_fingerprint(weights, models["item"], feeds["item"], layout, out) if "item" in models else "",
+        row_wise=row_wise,
+    )
+    (out / PLAN_FILE).write_text(plan.model_dump_json())
+    return LocalModel(out)
+
+
+def _store(weights: WeightsFile, tables: Sequence[TensorProto]) -> StoredTable:
+    shape = (sum(table.dims[0] for table in tables), math.prod(tables[0].dims[1:]))
+    dtype = helper.tensor_dtype_to_np_dtype(tables[0].data_type).name
+    return StoredTable(dtype=dtype, offset=weights.fuse(tables).offset, shape=shape)
+
+
+def _fingerprint(weights: WeightsFile, model: ModelProto, feeds: Feeds, layout: Layout, out: Path) -> str:
+    names = [each.name for each in model.graph.initializer]
+    names += [key.table for feed in feeds.values() if isinstance(feed, LookupFeed) for key in feed.keys]
+    graph = hashlib.sha256((out / "item.onnx").read_bytes()).hexdigest()
+    return digest([graph, weights.digest(names), [feed.wire() for feed in feeds.values()], repr(layout)])

@@ -1,0 +1,153 @@
+"""Smaller and faster copies of a model: static int8 for the big matrix products, and fp16 for embedding tables.
+
+The result is an ordinary ONNX model, in the Quantize/Dequantize form. Its ranges are fixed here, from sample requests,
+so that a candidate's score never depends on the others in its batch.
+"""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from rankplane.columns import Array, Layout, Sample
+from rankplane.compiler.models.exported import MODEL_FILE, read_tensor
+from rankplane.compiler.models.normalise import Normalised, normalise, read_plain
+from rankplane.compiler.models.topology import attributes, extract, reads, with_opset
+from rankplane.compiler.models.weights import WeightsFile
+from rankplane.compiler.models.whole import WholeModel
+from rankplane.contract.errors import InvalidError
+from rankplane.engine.models.signature import SETTINGS_FILE
+
+WEIGHTS_FILE = "model.weights"
+MAX_SAMPLES = 256
+
+# Seven bits: with eight, the integer instructions of CPUs without VNNI saturate, and scores would depend on the CPU.
+_LARGEST_WEIGHT = 63
+_MIN_SIDE = 32  # below this, rounding the rows costs more than the integer product saves
+_HEADROOM = 1.1  # for values a little beyond those seen in the samples
+_UNEVEN = 8  # columns whose ranges differ by more than this are brought closer before rounding
+
+
+def quantise(
+    folder: Path, out: Path, layout: Layout, samples: Sequence[Sample], int8: bool = True, fp16_tables: bool = False
+) -> list[str]:
+    """Writes model.onnx, its weights and a copy of model.yaml to `out`, and returns what was done, for people."""
+    source, model = normalise(folder), with_opset(read_plain(folder))
+    out.mkdir(parents=True, exist_ok=True)
+    weights = WeightsFile(folder, out / WEIGHTS_FILE)
+    lines = []
+    if int8:
+        lines.append(_round_products(source, model.graph, layout, samples))
+    if fp16_tables:
+        lines.append(_halve_tables(source, model.graph, weights))
+    signature = source.signature
+    wanted = [*(each.name for each in model.graph.output), *signature.tensors, signature.embedding]
+    rewritten = extract(model, [name for name in wanted if name])
+    del rewritten.graph.output[:]
+    rewritten.graph.output.extend(model.graph.output)
+    weights.save(rewritten, out / MODEL_FILE)
+    if (folder / SETTINGS_FILE).exists():
+        shutil.copyfile(folder / SETTINGS_FILE, out / SETTINGS_FILE)
+    return lines
+
+
+def _round_products(source: Normalised, graph: GraphProto, layout: Layout, samples: Sequence[Sample]) -> str:
+    weights = {each.name: each for each in graph.initializer}
+    running = {node.output[0] for node in source.model.graph.node}
+    products = [node for node in graph.node if node.output[0] in running and _is_big_product(node, weights)]
+    if not products:
+        return f"int8 changes nothing: the model has no matrix product of at least {_MIN_SIDE} × {_MIN_SIDE}."
+    ranges = _observe(source, [node.input[0] for node in products], layout, samples)
+    for node in products:
+        matrix = read_tensor(source.folder, weights[node.input[1]])
+        _round_product(graph, node, matrix.T if attributes(node).get("transB") else matrix, *ranges[node.input[0]])
+    rows = sum(sample.rows for sample in samples[:MAX_SAMPLES])
+    return f"int8: {len(products)} matrix products, with ranges from {rows:,} rows."
+
+
+def _is_big_product(node: NodeProto, weights: Mapping[str, TensorProto]) -> bool:
+    if node.op_type not in ("Gemm", "MatMul") or attributes(node).get("transA") or node.input[1] not in weights:
+        return False
+    matrix = weights[node.input[1]]
+    return matrix.data_type == TensorProto.FLOAT and len(matrix.dims) == 2 and min(matrix.dims) >= _MIN_SIDE
+
+
+def _observe(
+    source: Normalised, names: Sequence[str], layout: Layout, samples: Sequence[Sample]
+) -> dict[str, tuple[Array, Array]]:
+    """Each tensor's lowest and highest finite value in each column, zero included."""
+    model = WholeModel(source, extract(source.model, names))
+    ranges: dict[str, tuple[Array, Array]] = {}
+    for sample in (each for each in samples[:MAX_SAMPLES] if each.rows):
+        for name, tensor in model.run_sample(layout, sample).items():
+            rows = np.nan_to_num(tensor.reshape(-1, tensor.shape[-1]), posinf=0, neginf=0)
+            low, high = ranges.get(name, (0, 0))
+            ranges[name] = np.minimum(low, rows.min(axis=0)), np.maximum(high, rows.max(axis=0))
+    if not ranges:
+        raise InvalidError("int8 takes its ranges from real requests, and there are none. Add warmup.jsonl.")
+    return ranges
+
+
+def _round_product(graph: GraphProto, product: NodeProto, matrix: Array, low: Array, high: Array) -> None:
+    stem = f"{product.output[0]}:int8"
+
+    def weight(name: str, values: Array) -> str:
+        graph.initializer.append(numpy_helper.from_array(np.asarray(values), f"{stem}:{name}"))
+        return graph.initializer[-1].name
+
+    def node(op: str, *inputs: str, **settings: Any) -> str:
+        graph.node.append(helper.make_node(op, inputs, [f"{stem}:{len(graph.node)}"], **settings))
+        return graph.node[-1].output[0]
+
+    rows, spans = product.input[0], high - low
+    typical = np.median(spans[spans > 0]) if spans.any() else 1
+    if spans.max() > _UNEVEN * typical:
+        # One scale serves all columns, so a raw price beside embeddings would round the embeddings to nothing.
+        gains = (typical / np.maximum(spans, typical)).astype(np.float32)
+        rows, matrix, low, high = (
+            node("Mul", rows, weight("gains", gains)),
+            matrix / gains[:, None],
+            low * gains,
+            high * gains,
+        )
+    step = _HEADROOM * float(high.max() - low.min()) / 255 or 1.0
+    scale = weight("scale", np.array(step, np.float32))
+    zero = weight("zero", np.array(round(-_HEADROOM * float(low.min()) / step), np.uint8))
+    product.input[0] = node("DequantizeLinear", node("QuantizeLinear", rows, scale, zero), scale, zero)
+
+    steps = np.abs(matrix).max(axis=0) / np.float32(_LARGEST_WEIGHT)
+    steps[steps == 0] = 1
+    integers = weight("weights", np.round(matrix / steps).astype(np.int8))
+    product.input[1] = node(
+        "DequantizeLinear", integers, weight("scales", steps), weight("zeros", np.zeros(len(steps), np.int8)), axis=1
+    )
+    for attribute in (each for each in product.attribute if each.name == "transB"):
+        attribute.i = 0
+
+
+def _halve_tables(source: Normalised, graph: GraphProto, weights: WeightsFile) -> str:
+    """Streaming tables keep float32, as their updates have."""
+    readers: dict[str, list[NodeProto]] = defaultdict(list)
+    for node in graph.node:
+        for name in reads(node):
+            readers[name].append(node)
+    halved = saved = 0
+    for table in graph.initializer:
+        lookups = readers[table.name]
+        only_looked_up = lookups and all(node.op_type == "Gather" for node in lookups)
+        if table.data_type != TensorProto.FLOAT or not only_looked_up or table.name in source.tables:
+            continue
+        values = read_tensor(source.folder, table)
+        if max(values.max(initial=0), -values.min(initial=0)) > np.finfo(np.float16).max:
+            continue
+        table.CopyFrom(weights.stored(numpy_helper.from_array(values.astype(np.float16), table.name)))
+        halved, saved = halved + 1, saved + values.nbytes // 2
+        for node in lookups:
+            half = f"{node.output[0]}:fp16"
+            graph.node.append(helper.make_node("Cast", [half], [node.output[0]], to=TensorProto.FLOAT))
+            node.output[0] = half
+    return f"fp16: {halved} embedding tables, {saved / 2**20:,.1f} MiB smaller."

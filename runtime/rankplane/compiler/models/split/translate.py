@@ -1,0 +1,98 @@
+"""Walks the exported model, node by node, and writes the scoped graph that computes the same outputs."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from rankplane.columns import Layout, Sample, Scope
+from rankplane.compiler.models.normalise import Normalised
+from rankplane.compiler.models.split.builder import BITS, CANDIDATE, FLOAT, REQUEST, Builder
+from rankplane.compiler.models.split.elements import Value
+from rankplane.compiler.models.split.probe import Probe
+from rankplane.compiler.models.split.rules import RULES, Call
+from rankplane.compiler.models.split.walk import NoRuleError, Walk
+from rankplane.compiler.models.topology import attributes, reads
+from rankplane.engine.models.inputs import dense, row_shape
+from rankplane.engine.models.plan import MatrixFeed, stream_feed, stream_keys
+
+
+class Translation(NamedTuple):
+    builder: Builder
+    results: dict[str, str]
+    """The builder's name for each of the signature's tensors."""
+    meetings: list[NodeProto]
+    """The nodes at which work that was separate becomes work for each candidate."""
+
+
+def translate(source: Normalised, model: ModelProto, layout: Layout, samples: Sequence[Sample]) -> Translation:
+    walk = Walk(source, model, Probe(source, model, layout, samples))
+    _read_inputs(walk, source, layout, samples[0])
+    meetings = []
+    for node in model.graph.node:
+        _translate_node(walk, node)
+        before, after = (
+            [walk.values[name].ids for name in names if name in walk.values] for names in (reads(node), node.output)
+        )
+        if after and any(map(walk.algebra.is_separate, before)) and not any(map(walk.algebra.is_separate, after)):
+            meetings.append(node)
+    results = {
+        name: walk.builder.node("Identity", [walk.as_exported(name, CANDIDATE)], CANDIDATE)
+        for name in source.signature.tensors
+    }
+    return Translation(walk.builder, results, meetings)
+
+
+def _translate_node(walk: Walk, node: NodeProto) -> None:
+    outputs = [name for name in node.output if name]
+    if all(name in walk.constants for name in reads(node)):
+        for name in outputs:
+            walk.fold(name)
+        return
+    shapes = [walk.probe.row_shape(name) for name in outputs]
+    try:
+        if node.domain or node.op_type not in RULES or not shapes[0] or not all(shapes):
+            raise NoRuleError
+        result = RULES[node.op_type](Call(walk, node, attributes(node), shapes[0]))
+    except NoRuleError:
+        walk.keep(node)
+    else:
+        walk.values |= zip(outputs, result if isinstance(result, list) else [result], strict=True)
+
+
+def _read_inputs(walk: Walk, source: Normalised, layout: Layout, sample: Sample) -> None:
+    builder, elements = walk.builder, walk.algebra.elements
+    matrices = {}
+    for scope, part in dict.fromkeys((slot.scope, slot.part) for slots in layout.dense.values() for slot in slots):
+        matrix = dense(sample.blocks[scope], part)
+        name = builder.input(MatrixFeed(scope=scope, part=part), BITS[scope], matrix.dtype, ["rows", matrix.shape[1]])
+        matrices[scope, part] = Value(
+            elements.stored(builder.tensor(name, matrix.dtype, matrix.shape[1:])), matrix.dtype
+        )
+
+    for name, dtype, shape in source.signature.inputs:
+        if name in layout.ragged:
+            walk.kept_scopes[name] = BITS[layout.ragged[name].scope]
+            continue
+        pieces = []
+        for slot in layout.dense[name]:
+            ids, stored = matrices[slot.scope, slot.part]
+            pieces.append(walk.algebra.cast(Value(ids[slot.start : slot.start + slot.width], stored), dtype).ids)
+        ids = np.concatenate(pieces)
+        walk.values[name] = Value(ids.reshape(1, *row_shape(shape, len(ids))), dtype)
+
+    # What a streaming table feeds can change at any moment, so it is never precomputed for an item.
+    for streamed in source.signature.streamed:
+        keys, width = stream_keys(layout, streamed), source.signature.streaming[streamed.table]
+        scopes = np.array([REQUEST if slot.scope is Scope.REQUEST else CANDIDATE for slot, _ in keys])
+        ids = np.empty((1, len(keys), width), np.int64)
+        for bits in np.unique(scopes).tolist():
+            own = list(itertools.compress(keys, scopes == bits))
+            feed = stream_feed(streamed.table, own, broadcast=False)
+            given = builder.input(feed, bits, FLOAT, ["rows", len(own), width])
+            # Unlike an input, a node's output can be handed from one part to another.
+            vectors = builder.tensor(builder.node("Identity", [given]), FLOAT, [len(own), width])
+            ids[0, scopes == bits] = elements.stored(vectors)
+        walk.values[streamed.name] = Value(ids, FLOAT)

@@ -1,0 +1,1 @@
+"""From a release's scenes to schedules of stages."""

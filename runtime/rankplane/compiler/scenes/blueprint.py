@@ -1,0 +1,170 @@
+"""A scene checked against its bundles and tables: the nodes' order, what each reads, and each model's feature plan.
+
+It opens no model and no connection, so the preparing child, the ranker and `rankplane check` all draw the same one.
+"""
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from rankplane.columns import Scope
+from rankplane.compiler.features.file import FILE_NAME, FeatureFile
+from rankplane.compiler.features.plan import FeaturePlan, Source, compile_plan
+from rankplane.contract.base import digest
+from rankplane.contract.errors import InvalidError, concerning, suggestion
+from rankplane.contract.formula import Formula
+from rankplane.contract.release import Release
+from rankplane.contract.report import BundleFacts
+from rankplane.contract.scenes import CalibratedBundle, ModelNode, Node, Scene
+from rankplane.contract.wiring import KEY_FIELD, check_fields, check_scene, declared_inputs, in_order, source_of
+from rankplane.engine.models.signature import Signature
+
+
+@dataclass(frozen=True)
+class Bundle:
+    sha256: str
+    folder: Path
+    features: FeatureFile
+    signature: Signature
+    facts: BundleFacts
+
+    @cached_property
+    def fields(self) -> set[str]:
+        return self.features.fields_read(each.name for each in self.signature.inputs)
+
+
+@dataclass(frozen=True)
+class ModelUse:
+    """A bundle in its place in a scene."""
+
+    node: str
+    name: str
+    bundle: Bundle
+    plan: FeaturePlan
+    key: str
+    """Equal keys mean the same bundle reading the same kinds of source, so that one scorer serves both."""
+    local: bool
+
+
+class Blueprint:
+    """Raises InvalidError, naming the scene and the node. A schema that is not given is not checked."""
+
+    def __init__(
+        self,
+        release: Release,
+        scene: Scene,
+        bundles: Mapping[str, Bundle],
+        item_schema: pa.Schema | None,
+        table_schemas: Mapping[str, pa.Schema],
+        plans: MutableMapping[str, FeaturePlan] | None = None,
+    ) -> None:
+        self.scene = scene
+        self.stores = {store.name: store for store in release.stores}
+        check_scene(scene, self.stores, [tower.name for tower in release.towers])
+        self._bundles, self._table_schemas = bundles, table_schemas
+        self._plans = {} if plans is None else plans
+        self._nodes = {node.name: node for node in scene.nodes}
+        self.sources = {
+            "request": Source(Scope.REQUEST),
+            "candidate": Source(Scope.CANDIDATE),
+            "item": Source(Scope.ITEM, item_schema),
+        }
+        self.models: dict[str, ModelUse] = {}
+        self.lights: dict[str, ModelUse] = {}
+        self.formula = Formula(scene.score or f"{list(scene.models())[-1]}.score")
+        with concerning(f'scene "{scene.name}"'):
+            self.reads = {node.name: self._fields_read(node) for node in scene.nodes}
+            self.inputs = {
+                name: declared_inputs(node) | ({source_of(field) for field in self.reads[name]} & self._nodes.keys())
+                for name, node in self._nodes.items()
+            }
+            self.order = [self._nodes[name] for name in in_order(self.inputs)]
+            for node in self.order:
+                with concerning(f'node "{node.name}"'):
+                    self.sources[node.name] = self._add(node)
+            self._check_columns("score", self.formula.names, numeric=True)
+
+    @property
+    def uses(self) -> list[ModelUse]:
+        return [*self.models.values(), *self.lights.values()]
+
+    def fields(self, source: str) -> list[str]:
+        """All that the scene reads of one source."""
+        read = {*self.formula.names, *(field for fields in self.reads.values() for field in fields)}
+        return sorted(field.partition(".")[2] for field in read if source_of(field) == source)
+
+    def _fields_read(self, node: Node) -> set[str]:
+        if node.fetch:
+            return set(KEY_FIELD.findall(node.fetch.key))
+        fields: set[str] = set()
+        for use in (node.model, node.model.light) if node.model else ():
+            if use and use.bundle:
+                with concerning(f'node "{node.name}": bundle "{use.bundle}"', use.bundle):
+                    check_fields(FILE_NAME, sorted(self._bundles[use.bundle].fields), self._nodes)
+                fields |= self._bundles[use.bundle].fields
+        return fields
+
+    def _add(self, node: Node) -> Source:
+        if node.model:
+            return self._add_model(node.name, node.model)
+        if node.call:
+            return Source(Scope.CANDIDATE if node.call.per_candidate else Scope.REQUEST)
+        assert node.fetch
+        self._check_columns("its key", self.reads[node.name])
+        once = all(self.sources[source_of(field)].scope is Scope.REQUEST for field in self.reads[node.name])
+        store = self.stores[node.fetch.store]
+        typed = store.redis is None or store.redis.format == "json"
+        return Source(Scope.REQUEST if once else Scope.CANDIDATE, self._table_schemas.get(store.name), typed)
+
+    def _add_model(self, node: str, model: ModelNode) -> Source:
+        main = self.models[node] = self._use(node, model, local=not (model.tower or model.server))
+        outputs = main.bundle.signature.outputs
+        if model.light:
+            light = self.lights[node] = self._use(node, model.light, local=True)
+            if lacking := [name for name in outputs if name not in light.bundle.signature.outputs]:
+                raise InvalidError(
+                    f'the light bundle "{light.name}" has no output "{lacking[0]}", which "{main.name}" has. '
+                    "Give both the same output names in model.yaml."
+                )
+        names = dict.fromkeys(f"{output}{form}" for output in ("score", *outputs) for form in ("", ".raw"))
+        return Source(Scope.CANDIDATE, pa.schema([(name, pa.float32()) for name in names]))
+
+    def _use(self, node: str, use: CalibratedBundle, local: bool) -> ModelUse:
+        assert use.bundle
+        bundle = self._bundles[use.bundle]
+        if bundle.signature.streaming and not local:
+            raise InvalidError(
+                f'bundle "{use.bundle}" has streaming tables, which only a model in the ranker can update. '
+                "Run it without a tower or server, or remove `streaming` from model.yaml."
+            )
+        for output in use.calibrations.keys() - bundle.signature.outputs:
+            hint = suggestion(output, bundle.signature.outputs)
+            raise InvalidError(f'calibrations names "{output}", which is not an output of "{use.bundle}".{hint}')
+        sources = {name: self.sources[name] for name in sorted({source_of(field) for field in bundle.fields})}
+        described = {name: [source.scope.value, source.typed, str(source.schema)] for name, source in sources.items()}
+        key = digest([bundle.sha256, local, described])
+        with concerning(f'bundle "{use.bundle}"', use.bundle):
+            plan = self._plans.get(key) or compile_plan(bundle.features, bundle.signature.inputs, sources)
+        self._plans[key] = plan
+        return ModelUse(node, use.bundle, bundle, plan, key, local)
+
+    def _check_columns(self, reader: str, fields: Iterable[str], numeric: bool = False) -> None:
+        for field in fields:
+            source, _, name = field.partition(".")
+            schema = self.sources[source].schema
+            if schema is None:
+                continue
+            if name not in schema.names:
+                hint = suggestion(field, [f"{source}.{known}" for known in schema.names])
+                owner = "the snapshot" if source == "item" else f'node "{source}"'
+                raise InvalidError(f"{reader} reads {field}, which {owner} lacks.{hint}")
+            if numeric and not _is_number(schema.field(name).type):
+                raise InvalidError(f"{reader} reads {field}, which is {schema.field(name).type} and not a number")
+
+
+def _is_number(type_: Any) -> bool:
+    return bool(pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_boolean(type_))

@@ -1,0 +1,184 @@
+"""All the slow work before a release can be opened: checks, download, splitting, a trial run and precomputing.
+
+It runs in the low-priority child and leaves its results in the cache.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+from rankplane.bundles.fetch import fetch_bundle, fetch_manifest
+from rankplane.cache import Cache
+from rankplane.columns import Derivation
+from rankplane.compiler.features.file import FILE_NAME, read_features
+from rankplane.compiler.scenes.blueprint import Blueprint, Bundle, ModelUse
+from rankplane.compiler.scenes.trials import Trials
+from rankplane.contract.base import PROCESSOR_VERSION, digest
+from rankplane.contract.errors import InvalidError, concerning
+from rankplane.contract.release import BundleRef, Release
+from rankplane.contract.report import BundleFacts
+from rankplane.contract.scenes import Scene
+from rankplane.contract.sources import Store
+from rankplane.engine.models.local import LocalModel
+from rankplane.engine.models.plan import FORMAT
+from rankplane.engine.models.signature import Signature
+from rankplane.engine.scorer import item_part
+from rankplane.stores.items import ItemTable
+from rankplane.stores.precomputed import precompute, precomputed_bytes
+from rankplane.stores.table import MappedTable, prepare_table
+
+_SIGNATURE_FILE = "signature.json"
+# A new ONNX Runtime may optimise differently, and a new Rankplane may split better.
+_TOOLS = [FORMAT, version("rankplane"), version("onnxruntime")]
+
+
+@dataclass(frozen=True)
+class Job:
+    release: Release
+    scenes: Sequence[Scene]
+    """Those that this pod serves."""
+    snapshot: Path
+    cache: Path
+    free_bytes: int
+    feature_versions: Sequence[str] | None
+    open_bundles: Mapping[str, Bundle]
+    """By digest. They take no more memory."""
+    open_scorers: Collection[str]
+
+
+@dataclass
+class Prepared:
+    bundles: dict[str, Bundle] = field(default_factory=dict)
+    tables: dict[str, Path] = field(default_factory=dict)
+    models: dict[str, Path] = field(default_factory=dict)
+    """By ModelUse.key."""
+    stored: set[str] = field(default_factory=set)
+    """The fingerprints of the derivations that were precomputed."""
+    seconds: Counter[str] = field(default_factory=Counter)
+
+
+def prepare_release(job: Job) -> Prepared:
+    cache, prepared = Cache(job.cache), Prepared()
+    free_bytes = job.free_bytes - _check_before_download(job, cache)
+    for name in bundle_names(job.scenes):
+        ref = job.release.bundles[name]
+        with concerning(f'bundle "{name}"', name):
+            prepared.bundles[name] = job.open_bundles.get(ref.sha256) or read_bundle(ref, cache, prepared.seconds)
+    for store in used_stores(job.release, job.scenes):
+        if store.table:
+            with concerning(f'store "{store.name}"'):
+                prepared.tables[store.name] = prepare_table(store.table, cache)
+    tables = {name: MappedTable(path) for name, path in prepared.tables.items()}
+    schemas = {name: table.schema for name, table in tables.items()}
+    items = ItemTable(MappedTable(job.snapshot), cache)
+    blueprints = [Blueprint(job.release, scene, prepared.bundles, items.schema, schemas) for scene in job.scenes]
+    # Half of what is free stays free, for the next release.
+    precomputer = _Precomputer(items.table, cache, free_bytes // 2, prepared.stored)
+    for blueprint, use in ((each, use) for each in blueprints for use in each.uses):
+        if use.key not in job.open_scorers and use.key not in prepared.models:
+            with concerning(f'bundle "{use.name}"', use.name):
+                if use.local:
+                    prepared.models[use.key] = _prepare_model(use, Trials(blueprint, items, tables), cache)
+                precomputer.add(use, LocalModel(prepared.models[use.key]) if use.local else None)
+    return prepared
+
+
+def bundle_names(scenes: Sequence[Scene]) -> list[str]:
+    return list(dict.fromkeys(name for scene in scenes for name in scene.bundle_names()))
+
+
+def used_stores(release: Release, scenes: Sequence[Scene]) -> list[Store]:
+    names = {node.fetch.store for scene in scenes for node in scene.nodes if node.fetch}
+    return [store for store in release.stores if store.name in names]
+
+
+def check_versions(facts: BundleFacts, feature_versions: Sequence[str] | None) -> None:
+    if facts.processor_version > PROCESSOR_VERSION:
+        raise InvalidError(
+            f"it needs processor version {facts.processor_version}, and this pod has {PROCESSOR_VERSION}. "
+            "Upgrade the service's image."
+        )
+    if feature_versions is not None and facts.feature_version not in feature_versions:
+        raise InvalidError(
+            f'it needs feature version "{facts.feature_version}", and the service provides '
+            f"{', '.join(feature_versions) or 'none'}. Add it to spec.featureVersions once the data is there."
+        )
+
+
+def read_bundle(ref: BundleRef, cache: Cache, seconds: Counter[str] | None = None) -> Bundle:
+    """Downloads it if need be, adding the time to `seconds`."""
+    fetched = fetch_bundle(ref, cache)
+    if seconds is not None:
+        seconds.update(fetched.seconds)
+
+    def write_signature(folder: Path) -> None:
+        from rankplane.compiler.models.normalise import (
+            read_signature,  # imports onnx, which a warm cache can do without
+        )
+
+        (folder / _SIGNATURE_FILE).write_text(read_signature(fetched.folder).model_dump_json(), encoding="utf-8")
+
+    stored = cache.entry("signatures", digest([ref.sha256, _TOOLS]), write_signature) / _SIGNATURE_FILE
+    signature = Signature.model_validate_json(stored.read_bytes())
+    return Bundle(
+        ref.sha256, fetched.folder, read_features(fetched.folder / FILE_NAME), signature, fetched.manifest.facts()
+    )
+
+
+def _check_before_download(job: Job, cache: Cache) -> int:
+    """Returns the memory that the release's new models will take."""
+    models = [model for scene in job.scenes for model in scene.models().values()]
+    local = {model.bundle for model in models if not (model.tower or model.server)}
+    local |= {model.light.bundle for model in models if model.light}
+    needs: dict[str, int] = {}
+    for name in bundle_names(job.scenes):
+        ref = job.release.bundles[name]
+        with concerning(f'bundle "{name}"', name):
+            facts = fetch_manifest(ref, cache).facts()
+            check_versions(facts, job.feature_versions)
+        if name in local and ref.sha256 not in job.open_bundles:
+            needs[name] = facts.memory_bytes
+    if needs and sum(needs.values()) > job.free_bytes:
+        raise InvalidError(
+            f"not enough memory: loading {', '.join(needs)} takes {sum(needs.values()) >> 20:,} MiB, and the pod has "
+            f"{max(job.free_bytes, 0) >> 20:,} MiB free beside what it serves. Raise spec.memory."
+        )
+    return sum(needs.values())
+
+
+def _prepare_model(use: ModelUse, trials: Trials, cache: Cache) -> Path:
+    def build(folder: Path) -> None:
+        from rankplane.compiler.models.prepare import prepare_model  # imports onnx, which a warm cache can do without
+
+        prepare_model(use.bundle.folder, use.plan.layout, trials.samples(use), folder)
+
+    return cache.entry("models", digest([use.bundle.sha256, repr(use.plan.layout), _TOOLS]), build)
+
+
+class _Precomputer:
+    """Stores the item columns that save the most, for as long as they fit."""
+
+    def __init__(self, table: MappedTable, cache: Cache, budget: int, stored: set[str]) -> None:
+        self._table, self._cache, self._budget, self._stored = table, cache, budget, stored
+
+    def add(self, use: ModelUse, model: LocalModel | None) -> None:
+        plan, part = use.plan, item_part(use.plan, model)
+        for derivation in (plan.item_operands, *plan.sequence_derivations):
+            self._store(derivation)
+        part_on_the_fly = part is not None and not self._store(part)
+        if model is None or model.needs_item_block or part_on_the_fly:
+            self._store(plan.item_block)
+        self._store(plan.item_coverage)
+
+    def _store(self, derivation: Derivation | None) -> bool:
+        if derivation is None or derivation.fingerprint in self._stored:
+            return True
+        size = precomputed_bytes(self._table, derivation)
+        if size > self._budget:
+            return False
+        precompute(self._table, derivation, self._cache)
+        self._budget -= size
+        self._stored.add(derivation.fingerprint)
+        return True

@@ -1,0 +1,136 @@
+"""The requests that a scene is tried and warmed with: recorded ones, else recent live ones, else made-up ones."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankplane.bundles.warmup import read_warmup
+from rankplane.columns import Sample, Scope
+from rankplane.compiler.scenes.blueprint import Blueprint, ModelUse
+from rankplane.contract.errors import RequestError, concerning
+from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.contract.values import python_values, wire_value
+from rankplane.engine.keys import KeyTemplate
+from rankplane.engine.request import check_request, request_values
+from rankplane.engine.scorer import Scorer
+from rankplane.stores.items import ItemTable
+from rankplane.stores.table import MappedTable
+
+_MADE_UP_REQUESTS, _MADE_UP_CANDIDATES = 16, 100
+_SAMPLES = 8
+
+
+class Trial(NamedTuple):
+    request: RankRequest
+    stand_ins: Mapping[str, Mapping[str, Any]]
+    """Made-up fields by source, for whatever the request and the stores do not give."""
+
+
+class Trials:
+    def __init__(self, blueprint: Blueprint, items: ItemTable, tables: Mapping[str, MappedTable]) -> None:
+        self._blueprint, self._items, self._tables = blueprint, items, tables
+
+    def batches(self, recent: Sequence[RankRequest] = ()) -> Iterator[tuple[str, Iterator[Trial]]]:
+        """Named batches, best first. The caller goes on to the next when none of a batch's requests suits."""
+        for name, requests in (("recorded", self._recorded), ("recent", lambda: recent), ("made-up", self._made_up)):
+            yield name, (self._completed(each, seed) for seed, each in enumerate(requests()) if self._suits(each))
+
+    def samples(self, use: ModelUse) -> list[Sample]:
+        """Model inputs for a few requests. What Redis, a service or another model would give is made up."""
+        scorer = Scorer(use.plan, None, self._items, ())
+        samples: list[Sample] = []
+        for _, trials in self.batches():
+            for trial in trials:
+                try:
+                    samples.append(self._sample(scorer, trial))
+                except RequestError:
+                    continue
+                if len(samples) == _SAMPLES:
+                    break
+            if samples:
+                break
+        return samples
+
+    def _sample(self, scorer: Scorer, trial: Trial) -> Sample:
+        blueprint, request = self._blueprint, trial.request
+        rows = self._items.find(request.item_ids[:] or request.item_keys[:])
+        known = np.flatnonzero(rows >= 0).tolist()
+        values = {**trial.stand_ins, "request": request_values(request, blueprint.fields("request"))}
+        values["candidate"] = python_values(request.candidate_fields)
+        for node in blueprint.order:
+            values.setdefault(node.name, {})
+            if node.fetch and node.fetch.store in self._tables and blueprint.sources[node.name].scope is Scope.REQUEST:
+                read = self._tables[node.fetch.store].reader(blueprint.fields(node.name))
+                values[node.name] = read(KeyTemplate(node.fetch.key).of_request(values) or "") or values[node.name]
+        columns = {
+            source: {name: [column[at] for at in known] for name, column in fields.items()}
+            for source, fields in values.items()
+            if blueprint.sources[source].scope is Scope.CANDIDATE
+        }
+        return scorer.inputs(scorer.plan.run_request(values, self._items), rows[known], columns)
+
+    def _recorded(self) -> Iterator[RankRequest]:
+        for use in self._blueprint.uses:
+            with concerning(f'bundle "{use.name}"', use.name):
+                requests = read_warmup(use.bundle.folder)
+            yield from requests
+
+    def _made_up(self) -> Iterator[RankRequest]:
+        keys = self._items.table.sample_keys(_MADE_UP_REQUESTS * _MADE_UP_CANDIDATES)
+        users = self._real_users() or ["warmup"]
+        for number in range(_MADE_UP_REQUESTS):
+            request = RankRequest(user_id=users[number % len(users)])
+            start = number * _MADE_UP_CANDIDATES % len(keys)
+            candidates: Any = request.item_keys if self._items.table.has_text_keys else request.item_ids
+            candidates.extend(keys[start : start + _MADE_UP_CANDIDATES])
+            yield request
+
+    def _real_users(self) -> list[str]:
+        for node in self._blueprint.order:
+            if node.fetch and node.fetch.key == "{request.user_id}" and node.fetch.store in self._tables:
+                return [str(key) for key in self._tables[node.fetch.store].sample_keys(_MADE_UP_REQUESTS)]
+        return []
+
+    def _suits(self, request: RankRequest) -> bool:
+        try:
+            check_request(request)
+        except RequestError:
+            return False
+        keys = request.item_keys[:] if self._items.table.has_text_keys else request.item_ids[:]
+        return bool(keys) and bool((self._items.find(keys) >= 0).any())
+
+    def _completed(self, given: RankRequest, seed: int) -> Trial:
+        request = RankRequest()
+        request.CopyFrom(given)
+        request.scene = self._blueprint.scene.name
+        stand_ins = self._examples(len(request.item_ids) or len(request.item_keys), seed)
+        for source, sent in (("request", request.context), ("candidate", request.candidate_fields)):
+            for name, value in stand_ins.pop(source, {}).items():
+                if name not in sent and (source, name) != ("request", "user_id"):
+                    sent[name].CopyFrom(wire_value(_sendable(value)))
+        return Trial(request, stand_ins)
+
+    def _examples(self, rows: int, seed: int) -> dict[str, dict[str, Any]]:
+        examples: dict[str, dict[str, Any]] = {"request": {}, "candidate": {}}
+        for use in self._blueprint.uses:
+            for source, fields in use.plan.example_values(rows, seed).items():
+                examples.setdefault(source, {}).update(fields)
+        for source, _, name in (field.partition(".") for field in self._blueprint.formula.names):
+            one = 1 if source == "request" else [1] * rows
+            if source in ("request", "candidate") and not _is_numeric(examples[source].get(name)):
+                examples[source][name] = one
+        examples.pop("item", None)
+        return examples
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list) else value, int | float)
+
+
+def _sendable(value: Any) -> Any:
+    """A Value holds no map and no nested list, so those travel as JSON text."""
+    if isinstance(value, list):
+        return [json.dumps(each) if isinstance(each, list | dict) else each for each in value]
+    return json.dumps(value) if isinstance(value, dict) else value

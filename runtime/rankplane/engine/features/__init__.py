@@ -1,0 +1,1 @@
+"""Reads fields, and runs compiled feature routines on them."""

@@ -1,0 +1,1 @@
+"""Runs prepared ONNX models, in process or on a tower."""

@@ -1,0 +1,105 @@
+"""From packed blocks to the exported model's own inputs, and from its tensors to scores."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from rankplane.columns import Array, Block, Layout, ModelInput, Ragged, RaggedSlot, Sample, Scope, Slot
+from rankplane.contract.errors import InvalidError
+from rankplane.engine.models.signature import SETTINGS_FILE, Output, Signature
+
+Blocks = Mapping[Scope, Block]
+
+
+def model_feeds(
+    inputs: Iterable[ModelInput], layout: Layout, blocks: Blocks, rows: int, broadcast: bool = True
+) -> dict[str, Array]:
+    """Without `broadcast`, an input that depends on the request alone keeps its one row."""
+    feeds = {}
+    for name, dtype, shape in inputs:
+        if name in layout.ragged:
+            feeds[name] = _ragged_side(layout.ragged[name], blocks, rows if broadcast else 1).astype(dtype, copy=False)
+            continue
+        matrix = joined(layout.dense[name], blocks, rows, broadcast)
+        feeds[name] = np.ascontiguousarray(matrix, dtype).reshape(len(matrix), *row_shape(shape, matrix.shape[1]))
+    return feeds
+
+
+def row_shape(declared: Sequence[int | None], width: int) -> tuple[int, ...]:
+    """The shape of one row of `width` values. The first size that the model leaves open takes what remains."""
+    sizes = [size or 1 for size in declared[1:]]
+    if None in declared[1:]:
+        sizes[declared[1:].index(None)] = width // int(np.prod(sizes))
+    return tuple(sizes)
+
+
+def joined(slots: Sequence[Slot], blocks: Blocks, rows: int, broadcast: bool) -> Array:
+    """[rows, width], in the blocks' own type."""
+    pieces = [dense(blocks[slot.scope], slot.part)[:, slot.start : slot.start + slot.width] for slot in slots]
+    if broadcast or any(slot.scope is not Scope.REQUEST for slot in slots):
+        pieces = [piece if len(piece) == rows else piece.repeat(rows, axis=0) for piece in pieces]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+
+
+def dense(block: Block, part: str) -> Array:
+    matrix = block[part]
+    assert not isinstance(matrix, Ragged)
+    return matrix
+
+
+def scopes_of(layout: Layout, name: str) -> set[Scope]:
+    return {layout.ragged[name].scope} if name in layout.ragged else {slot.scope for slot in layout.dense[name]}
+
+
+def _ragged_side(slot: RaggedSlot, blocks: Blocks, repeats: int) -> Array:
+    ragged = blocks[slot.scope][slot.part]
+    assert isinstance(ragged, Ragged)
+    values = ragged.values[ragged.offsets[0] : ragged.offsets[-1]]
+    if slot.scope is Scope.REQUEST:
+        return np.tile(values, repeats) if slot.side == "values" else np.arange(repeats) * len(values)
+    return values if slot.side == "values" else np.subtract(ragged.offsets[:-1], ragged.offsets[0])
+
+
+def select_rows(sample: Sample, rows: Array) -> Sample:
+    """The same request with only these candidates."""
+    blocks = {
+        scope: block if scope is Scope.REQUEST else {part: _take(column, rows) for part, column in block.items()}
+        for scope, block in sample.blocks.items()
+    }
+    return Sample(len(rows), blocks)
+
+
+def _take(column: Array | Ragged, rows: Array) -> Array | Ragged:
+    if not isinstance(column, Ragged):
+        return np.take(column, rows, axis=0)
+    pieces = [column.values[column.offsets[row] : column.offsets[row + 1]] for row in rows]
+    return Ragged(np.cumsum([0, *map(len, pieces)]), np.concatenate(pieces))
+
+
+def read_outputs(signature: Signature, tensors: Mapping[str, Array]) -> list[Array]:
+    """float32 [rows] for each output, after its activation. `tensors` holds `signature.tensors`."""
+    return [_read_output(output, tensors[output.source]) for output in signature.scores]
+
+
+def _read_output(output: Output, tensor: Array) -> Array:
+    matrix = tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
+    width = matrix.shape[1]
+    if output.column is None and width != 1:
+        raise InvalidError(
+            f'the model\'s output "{output.source}" has {width} values a row. Choose one in {SETTINGS_FILE}, as in '
+            f"`outputs: [{{name: ctr, tensor: {output.source}, column: 1}}]`."
+        )
+    if (output.column or 0) >= width:
+        raise InvalidError(
+            f'{SETTINGS_FILE}: output "{output.name}" reads column {output.column} of "{output.source}", '
+            f"whose last column is {width - 1}"
+        )
+    if output.activation == "softmax":
+        if width == 1:
+            raise InvalidError(f'{SETTINGS_FILE}: "{output.source}" has one logit, so use sigmoid, not softmax.')
+        powers = np.exp(matrix - matrix.max(axis=1, keepdims=True), dtype=np.float64)
+        matrix = powers / powers.sum(axis=1, keepdims=True)
+    scores = np.ascontiguousarray(matrix[:, output.column or 0], np.float32)
+    if output.activation == "sigmoid":
+        scores = np.reciprocal(1 + np.exp(-np.maximum(scores, -80)))  # the floor keeps exp finite
+    return scores

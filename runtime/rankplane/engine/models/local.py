@@ -1,0 +1,94 @@
+"""A prepared model, run in this process. It trusts what preparing checked, and imports no onnx."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rankplane.columns import Array, Block, Columns, Ragged, Sample, Scope
+from rankplane.contract.errors import InvalidError
+from rankplane.engine.models.inputs import Blocks, dense, read_outputs
+from rankplane.engine.models.plan import read_plan
+from rankplane.engine.models.readers import Reader, Readers
+from rankplane.engine.models.sessions import Session
+from rankplane.engine.models.streaming import StreamingTable
+
+
+class RequestState(NamedTuple):
+    """What run_request hands to run_candidates. Shards may share it."""
+
+    block: Block
+    tensors: Mapping[str, Array]
+
+
+class LocalModel:
+    """Every method is safe to call from several threads. The folder must stay while the model is in use."""
+
+    def __init__(self, folder: Path, prefault: bool = False) -> None:
+        """`prefault` brings the weights into memory now, so that no request waits for a page."""
+        plan = read_plan(folder)
+        self.signature = plan.signature
+        self.outputs = plan.signature.outputs
+        self.item_bytes = 4 * sum(plan.item_widths.values())
+        """What run_items gives for one row. 0 means that there is no item part."""
+        self.item_fingerprint = plan.item_fingerprint
+        """Equal fingerprints mean that run_items gives equal results for equal blocks."""
+        self.needs_item_block = Scope.ITEM in plan.scopes("candidate")
+        self.row_wise = plan.row_wise
+        """False if a score depends on the other candidates, so that a request must not be cut into shards."""
+        readers = Readers(folder, plan)
+        if prefault:
+            readers.prefault()
+        self.streaming: Mapping[str, StreamingTable] = readers.streaming
+        self._results, self._item_widths = plan.results, plan.item_widths
+        self._parts = {name: _Part(folder / f"{name}.onnx", readers.of(name)) for name in plan.parts}
+
+    def run_request(self, block: Block) -> RequestState:
+        part = self._parts.get("request")
+        return RequestState(block, part.run({Scope.REQUEST: block}, 1, {}) if part else {})
+
+    def run_items(self, item_block: Block) -> dict[str, Array]:
+        """float32 matrices with a row for each item, of which there may be none."""
+        part = self._parts.get("item")
+        if part is None:
+            return {}
+        column = next(iter(item_block.values()))
+        rows = len(column.offsets) - 1 if isinstance(column, Ragged) else len(column)
+        if rows:
+            return part.run({Scope.ITEM: item_block}, rows, {})
+        return {name: np.empty((0, width), np.float32) for name, width in self._item_widths.items()}
+
+    def run_candidates(
+        self, state: RequestState, item_outputs: Columns, item_block: Block | None, candidate_block: Block, rows: int
+    ) -> list[Array]:
+        """float32 [rows] for each output, after its activation. `item_block` is read only if `needs_item_block`."""
+        if not rows:
+            return [np.empty(0, np.float32) for _ in self.outputs]
+        blocks = {Scope.REQUEST: state.block, Scope.ITEM: item_block or {}, Scope.CANDIDATE: candidate_block}
+        carried = {**state.tensors, **{name: dense(item_outputs, name) for name in item_outputs or ()}}
+        tensors = self._parts["candidate"].run(blocks, rows, carried)
+        return read_outputs(self.signature, {tensor: tensors[name] for tensor, name in self._results.items()})
+
+    def score(self, sample: Sample) -> list[Array]:
+        """All three parts, with nothing precomputed."""
+        request, item, candidate = (sample.blocks.get(scope, {}) for scope in Scope)
+        return self.run_candidates(self.run_request(request), self.run_items(item), item, candidate, sample.rows)
+
+    def embedding(self, request_block: Block) -> Array:
+        """float32 [width]."""
+        if "embedding" not in self._parts:
+            raise InvalidError("the model has no embedding. Name its tensor under `embedding` in model.yaml.")
+        (vector,) = self._parts["embedding"].run({Scope.REQUEST: request_block}, 1, {}).values()
+        return vector.astype(np.float32, copy=False).ravel()
+
+
+class _Part:
+    def __init__(self, path: Path, readers: Sequence[Reader]) -> None:
+        self._session = Session(path.read_bytes(), path.parent)
+        self._readers = readers
+
+    def run(self, blocks: Blocks, rows: int, feeds: dict[str, Array]) -> dict[str, Array]:
+        for read in self._readers:
+            feeds.update(read(blocks, rows))
+        return self._session.run(feeds)

@@ -1,0 +1,90 @@
+"""What a model takes and gives, and the schema of model.yaml. A stored signature is read without importing onnx."""
+
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from rankplane.columns import ModelInput
+from rankplane.contract.base import Model, Text
+
+SETTINGS_FILE = "model.yaml"
+
+
+class Output(Model):
+    name: Text
+    tensor: str = ""
+    """The model's tensor. By default, the one called `name`."""
+    column: Annotated[int, Field(ge=0)] | None = None
+    """Needed when the tensor has several values a row."""
+    activation: Literal["none", "sigmoid", "softmax"] = "none"
+    """For logits. A softmax goes over the tensor's columns."""
+
+    @property
+    def source(self) -> str:
+        return self.tensor or self.name
+
+
+class Settings(Model):
+    """model.yaml."""
+
+    outputs: list[Output] = []
+    """The first is the score. By default, every output of the model but the embedding."""
+    embedding: str = ""
+    """The tensor that the Embedding call returns."""
+    streaming: list[Text] = []
+    """The embedding tables, by their weights' names, that take updates while serving."""
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = [output.name for output in self.outputs]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f'two outputs are named "{repeated[0]}"')
+        return self
+
+
+class DeclaredInput(Model):
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+
+
+class StreamedInput(Model):
+    """The input, float32 [rows, k, width], that stands in the graph for a streaming table's look-up."""
+
+    name: str
+    table: str
+    keys: str
+    """The model input that holds the keys."""
+    columns: list[int] = []
+    """Which of its columns, if not all of them in order."""
+    offsets: list[int] = []
+    """What the model adds to each of those columns."""
+
+
+class Signature(Model):
+    declared: list[DeclaredInput]
+    scores: list[Output]
+    embedding: str = ""
+    streaming: dict[str, int] = {}
+    """Each streaming table's width."""
+    streamed: list[StreamedInput] = []
+
+    @cached_property
+    def inputs(self) -> list[ModelInput]:
+        return [ModelInput(each.name, np.dtype(each.dtype), each.shape) for each in self.declared]
+
+    @property
+    def outputs(self) -> list[str]:
+        """The first is the score."""
+        return [output.name for output in self.scores]
+
+    @property
+    def tensors(self) -> list[str]:
+        """The model's tensors that the outputs are read from."""
+        return list(dict.fromkeys(output.source for output in self.scores))
+
+    @property
+    def has_embedding(self) -> bool:
+        return bool(self.embedding)

@@ -1,1 +1,0 @@
-"""The columnar feature plan, the same online and offline."""

@@ -1,1 +1,0 @@
-"""A release compiled into task graphs, and the code that runs one request through them."""
