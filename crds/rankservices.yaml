@@ -651,6 +651,9 @@ spec:
                             maxLength: 253
                         description: A Secret whose keys are librdkafka settings, such as sasl.username and sasl.password.
                     description: A topic to write to instead.
+                  feedback:
+                    description: Also write the feedback on those requests, which `rankplane label` joins into training rows.
+                    type: boolean
                 x-kubernetes-validations:
                 - rule: '(has(self.uri) ? 1 : 0) + (has(self.kafka) ? 1 : 0) == 1'
                   message: set exactly one of uri and kafka

@@ -230,7 +230,7 @@ def test_a_failed_write_is_counted(tmp_path):
 def test_percent_is_the_share_that_is_sampled(tmp_path):
     for percent, fewest, most in ((0, 0, 0), (10, 800, 1200), (100, 10_000, 10_000)):
         dumper = Dumper(Dump(uri=str(tmp_path), percent=percent), None)
-        assert fewest <= sum(dumper.sampled() for _ in range(10_000)) <= most
+        assert fewest <= sum(dumper.sampled("") for _ in range(10_000)) <= most
         dumper.close()
 
 

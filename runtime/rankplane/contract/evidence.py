@@ -6,6 +6,7 @@ and the differences between cells tell the gates how far a mean can be trusted.
 
 import base64
 import math
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +16,9 @@ from rankplane.contract.base import Model
 
 CELLS = 32
 WIRE_FLOAT = np.dtype("<f4")
+
+OutputKind = Literal["probability", "quantity", "ranking"]
+"""A quantity, such as a watch time, has a scale. Of a ranking score, only the order means anything."""
 
 # A series is one sum for each cell. Its name is a kind, alone or as `<kind>/<subject>`.
 REQUESTS, ERRORS, MISSED, DEGRADED = "requests", "errors", "missed", "degraded"

@@ -69,6 +69,8 @@ class PodSettings(Model):
     """How long it keeps accepting after SIGTERM, while callers learn that it is going."""
     connection_seconds: float = 0
     """The age at which callers are asked to connect again, and so find new pods. A drain waits for it. 0 is never."""
+    shed_shadows: bool = True
+    """False for `rankplane replay`, which paces its own requests and needs every one of them compared."""
     tls: TlsSettings | None = None
     tracing: TracingSettings | None = None
 

@@ -460,6 +460,7 @@ class Outcome(_message.Message):
     OBSERVED_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
     prediction: _builtins.str
     """A key of RankResponse.predictions."""
     request_id: _builtins.str
@@ -474,6 +475,12 @@ class Outcome(_message.Message):
 
     @_builtins.property
     def observed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each entry of `observed`, the candidate's position in the request. With `request_id`, it lets a shadow
+        release be judged on the same impressions.
+        """
+
     def __init__(
         self,
         *,
@@ -483,10 +490,11 @@ class Outcome(_message.Message):
         observed: _abc.Iterable[_builtins.float] | None = ...,
         request_id: _builtins.str = ...,
         value: _builtins.float = ...,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["provenance", b"provenance"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["observed", b"observed", "predicted", b"predicted", "prediction", b"prediction", "provenance", b"provenance", "request_id", b"request_id", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["observed", b"observed", "positions", b"positions", "predicted", b"predicted", "prediction", b"prediction", "provenance", b"provenance", "request_id", b"request_id", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -103,6 +103,8 @@ class Dump(Model):
     """A folder or object-store prefix for Parquet files."""
     kafka: Kafka | None = None
     """A topic to write to instead."""
+    feedback: bool = False
+    """Also write the feedback on those requests, which `rankplane label` joins into training rows."""
 
     @model_validator(mode="after")
     def _has_one_sink(self) -> Self:

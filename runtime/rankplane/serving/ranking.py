@@ -64,7 +64,7 @@ class Ranking:
     ) -> None:
         self._reconciler, self._engine, self._dispatcher = reconciler, engine, dispatcher
         self._recorder, self._forwarder = recorder, forwarder
-        self._shadows = Shadows(engine, dispatcher.main, recorder.ledger.record_shadow)
+        self._shadows = Shadows(engine, dispatcher.main, recorder.ledger.record_shadow, recorder.sheds_shadows)
 
     async def rank(self, request: RankRequest, call: Call) -> bytes:
         """A serialised RankResponse."""
@@ -136,6 +136,7 @@ class Ranking:
         if shadow := visit.route.shadow:
             ended = time.monotonic()
             answer = answer_of(run, provenance.release, provenance.scene, provenance.experiment, visit.user, ended)
+            answer.served_at_unix_ms = provenance.served_at_unix_ms
             asyncio.get_running_loop().call_soon(self._shadows.start, visit.request, answer, release, shadow)
 
     def _unserved(self, visit: _Visit) -> bytes:

@@ -52,6 +52,7 @@ class Recorder:
         self._replied: deque[tuple[Run, LoadedRelease, Provenance, str, Any, float]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self.traces = settings.tracing is not None
+        self.sheds_shadows = settings.shed_shadows
         self._secrets = settings.secrets
         self._recent: defaultdict[str, deque[RankRequest]] = defaultdict(partial(deque, maxlen=_RECENT_REQUESTS))
         self._followed: Assignment | None = None
@@ -125,6 +126,7 @@ class Recorder:
     ) -> None:
         release.in_flight -= 1
         answer = answer_of(run, provenance.release, provenance.scene, provenance.experiment, user, ended)
+        answer.declared_kinds = release.scenes[answer.scene].declared_kinds
         self._ledger.record(answer)
         self._metrics.observe(answer)
         if self._tracer:
@@ -133,7 +135,7 @@ class Recorder:
             self._log_error(answer, run)
         elif not answer.degradation and len(run.rows):
             self._recent[answer.scene].append(run.request)
-        if self._dumper and run.result is not None and self._dumper.sampled():
+        if self._dumper and run.result is not None and self._dumper.sampled(answer.request_id):
             self._dumper.offer(partial(dump_records, run, release.scenes[answer.scene], provenance))
 
     def _dump_losses(self) -> Iterator[Metric]:

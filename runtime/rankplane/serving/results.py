@@ -20,9 +20,11 @@ def answer_of(run: Run, release: str, scene: str, experiment: str, user: str, en
         run_seconds=run.helped_seconds + sum(node.ran for node in nodes),
         total_seconds=ended - run.arrived,
         predictions={**run.predictions, "score": run.result} if run.result is not None else {},
+        positions=run.positions,
         coverage=run.coverage if scored else (),
         nodes=nodes,
         late_nodes=list(run.late),
+        request_id=run.request.request_id,
     )
 
 

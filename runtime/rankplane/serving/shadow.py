@@ -18,12 +18,14 @@ _GIVE_UP_SECONDS = 5.0
 
 
 class Shadows:
-    def __init__(self, engine: Engine, main: Lane, record: Callable[[Answer, Answer], None]) -> None:
-        self._engine, self._main, self._record = engine, main, record
+    def __init__(self, engine: Engine, main: Lane, record: Callable[[Answer, Answer], None], sheds: bool) -> None:
+        self._engine, self._main, self._record, self._sheds = engine, main, record, sheds
         self._running: set[asyncio.Task[None]] = set()
 
     @property
     def has_room(self) -> bool:
+        if not self._sheds:
+            return True
         return len(self._running) < _IN_PROGRESS_A_WORKER * self._engine.workers.count and not self._main.is_pressed
 
     def start(self, request: RankRequest, answered: Answer, stable: LoadedRelease, candidate: LoadedRelease) -> None:
@@ -43,6 +45,7 @@ class Shadows:
         # It ran behind other work, so only its own run time can be held against the deadline.
         answer.missed_deadline |= scene.deadline is not None and answer.run_seconds > scene.deadline
         for release, side in ((stable, answered), (candidate, answer)):
+            side.declared_kinds = release.scenes[scene.name].declared_kinds
             if lights := release.scenes[scene.name].blueprint.lights:
                 light = await self._run(request, release, scene.name, light=True, coverage=False)
                 if light.missed_deadline:

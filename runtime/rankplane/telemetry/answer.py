@@ -1,10 +1,11 @@
 """What one request did under one release. Evidence, metrics and traces are all made from it, after the reply."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankplane.columns import Array
+from rankplane.contract.evidence import OutputKind
 
 
 class Coverage(NamedTuple):
@@ -41,8 +42,15 @@ class Answer:
     total_seconds: float = 0
     predictions: dict[str, Array] = field(default_factory=dict)
     """Of the scored candidates only, before non-finite values are replaced. Keys: `<node>.<output>`, `score`, and in
-    shadow `<node>.<output>.light`."""
+    shadow `<node>.<output>.light`. A node's outputs are in the model's order, so the first is its score."""
+    positions: Array | None = None
+    """Where the scored candidates stand in the request. None when they are all of them, in order."""
+    declared_kinds: Mapping[str, OutputKind] = field(default_factory=dict)
+    """What model.yaml says of the predictions."""
     coverage: Sequence[Coverage] = ()
     """Measured on a sample of requests."""
     nodes: Sequence[NodeTime] = ()
     late_nodes: Sequence[str] = ()
+    request_id: str = ""
+    served_at_unix_ms: int = 0
+    """The provenance's. With the request id, it matches feedback to the stable answer of a shadow pair."""

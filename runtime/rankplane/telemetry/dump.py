@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import quote
 
+import farmhash
 import pyarrow as pa
 import pyarrow.parquet as pq
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
@@ -39,6 +40,7 @@ Offer = Callable[[], Iterable[DumpRecord]]
 class Dumper:
     def __init__(self, dump: Dump, secrets: Path | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._share, self._clock = dump.percent / 100, clock
+        self.records_feedback = dump.feedback
         self._queue: queue.Queue[tuple[float, Offer]] = queue.Queue(_QUEUE_RECORDS)
         self._closed = threading.Event()
         self._warned_at = -math.inf
@@ -50,7 +52,10 @@ class Dumper:
         self._thread = threading.Thread(target=self._run, name="dump", daemon=True)
         self._thread.start()
 
-    def sampled(self) -> bool:
+    def sampled(self, request_id: str) -> bool:
+        """Feedback may reach any pod, so with it the id decides, and all pods choose alike."""
+        if self.records_feedback and request_id:
+            return bool(farmhash.fingerprint64(f"dump:{request_id}") < self._share * 2**64)
         return random.random() < self._share
 
     def offer(self, gather: Offer) -> None:

@@ -63,6 +63,12 @@ class CompiledScene:
         self.prediction_keys = [
             f"{node}.{output}" for node, use in blueprint.models.items() for output in use.bundle.signature.outputs
         ]
+        self.declared_kinds = {
+            f"{node}.{output.name}": output.kind
+            for node, use in blueprint.models.items()
+            for output in use.bundle.signature.scores
+            if output.kind
+        }
         self.graph = _Builder(blueprint, resources).ranking()
         self._embeddings = {
             node: _Builder(blueprint, resources).embedding(use)

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from rankplane.columns import ModelInput
 from rankplane.contract.base import Model, Text
+from rankplane.contract.evidence import OutputKind
 
 SETTINGS_FILE = "model.yaml"
 
@@ -20,6 +21,8 @@ class Output(Model):
     """Needed when the tensor has several values a row."""
     activation: Literal["none", "sigmoid", "softmax"] = "none"
     """For logits. A softmax goes over the tensor's columns."""
+    kind: OutputKind | None = None
+    """How gates judge it. By default they tell from its values."""
 
     @property
     def source(self) -> str:
