@@ -15,8 +15,8 @@ from rankplane_operator.api.bundle import ModelBundle
 from rankplane_operator.api.meta import API_VERSION
 from rankplane_operator.api.service import RankService
 from rankplane_operator.rollout.decide import decide
-from rankplane_operator.rollout.observed import Observed, Pod
-from rankplane_operator.rollout.record import Record, Rollout
+from rankplane_operator.rollout.state.observed import Observed, Pod
+from rankplane_operator.rollout.state.record import Record, Rollout
 
 PODS = ("a", "b", "c")
 RATES = (50, 2000)

@@ -16,7 +16,7 @@ from rankplane.contract.errors import UnavailableError
 from rankplane.contract.evidence import Evidence
 from rankplane.contract.pod import ASSIGNMENT_PATH, REPORT_PATH
 from rankplane.contract.report import Report
-from rankplane_operator.rollout.observed import Pod
+from rankplane_operator.rollout.state.observed import Pod
 
 TIMEOUT_SECONDS = 5
 # A poll waits this long for the pods that answered the last one. A later answer counts in the next pass.

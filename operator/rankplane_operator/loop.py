@@ -17,10 +17,10 @@ from rankplane_operator.api.resources import AnyResource
 from rankplane_operator.api.service import RankService
 from rankplane_operator.prometheus_query import read_queries
 from rankplane_operator.rollout.decide import decide
-from rankplane_operator.rollout.decision import Decision, Event
 from rankplane_operator.rollout.gates import QueryResult
-from rankplane_operator.rollout.observed import Observed
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.decision import Decision, Event
+from rankplane_operator.rollout.state.observed import Observed
+from rankplane_operator.rollout.state.record import Record
 
 # After a change the next pass comes sooner, so that status soon shows what the pods made of it.
 FOLLOW_UP_SECONDS = 0.25

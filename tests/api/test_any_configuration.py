@@ -10,8 +10,8 @@ import pytest
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.api.crds import definition
 from rankplane_operator.api.resources import read_resource
-from rankplane_operator.rollout.export import export
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.release.export import export
+from rankplane_operator.rollout.state.record import Record
 from tests.support.fleet import running, scenes
 
 NAMES = ["feed", "ctr", "ctr-v1", "ctr-v2", "trial", "gpu", "shop", "item", "x"]

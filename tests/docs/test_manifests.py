@@ -18,7 +18,7 @@ from rankplane_operator.api.meta import GROUP
 from rankplane_operator.api.resources import KINDS
 from rankplane_operator.api.service import RankService
 from rankplane_operator.local.files import read_files
-from rankplane_operator.rollout.checks import check_service
+from rankplane_operator.rollout.release.checks import check_service
 from tests.support.pages import ROOT, all_blocks
 
 VALUES = json.loads((ROOT / "charts/rankplane/values.schema.json").read_text())

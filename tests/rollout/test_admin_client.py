@@ -12,7 +12,7 @@ from rankplane.contract.evidence import Evidence
 from rankplane.contract.release import Release
 from rankplane.contract.report import Report
 from rankplane_operator.admin_client import AdminClient
-from rankplane_operator.rollout.observed import Pod
+from rankplane_operator.rollout.state.observed import Pod
 
 IDLE = Assignment(contract=1, epoch=1, items={"uri": "items", "key": "id"})
 CANARY = Candidate(release=Release(format=1, scenes=[], bundles={}), attempt=1, step_epoch=1, canary=5)

@@ -1,8 +1,8 @@
 """A ModelBundle says where it is in use, and whether it loaded."""
 
 from rankplane_operator.api.bundle import BundleUse
-from rankplane_operator.rollout.bundle_status import bundle_with_uses
-from rankplane_operator.rollout.unclaimed import unclaimed
+from rankplane_operator.rollout.status.bundle import bundle_with_uses
+from rankplane_operator.rollout.status.unclaimed import unclaimed
 from tests.support.fleet import conditions, running, scenes
 
 

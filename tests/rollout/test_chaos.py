@@ -8,8 +8,8 @@ import pytest
 
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.rollout.decide import decide
-from rankplane_operator.rollout.record import Record
-from rankplane_operator.rollout.steering import COMMANDS, annotation
+from rankplane_operator.rollout.release.annotations import COMMANDS, annotation
+from rankplane_operator.rollout.state.record import Record
 from tests.support.fleet import conditions, running, scenes
 
 SEEDS, PASSES = 18, 150

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankplane_operator.rollout.unclaimed import unclaimed
+from rankplane_operator.rollout.status.unclaimed import unclaimed
 from tests.support.fleet import WITH_APPROVAL, Fleet, conditions, running, scenes
 
 DIN = [{"name": "ctr", "model": {"bundle": "din"}}]

@@ -5,7 +5,7 @@ import socket
 from contextlib import asynccontextmanager, suppress
 
 from rankplane_operator.loop import ServiceLoop
-from rankplane_operator.rollout.observed import Observed, Pod
+from rankplane_operator.rollout.state.observed import Observed, Pod
 from tests.support.fleet import Fleet, scenes
 from tests.support.pod import TOKEN, traffic
 from tests.support.waiting import eventually

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rankplane.contract.errors import InvalidError
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.record import Record
 from tests.support.fleet import WITH_APPROVAL, Fleet, running, scenes
 
 # Written by format 1, and never to be edited. A new format adds a file.

@@ -1,6 +1,6 @@
 """Pod shape, then snapshot, then release."""
 
-from rankplane_operator.rollout.assignments import secrets_in_use
+from rankplane_operator.rollout.state.assignments import secrets_in_use
 from tests.support.fleet import conditions, running, scenes
 
 ITEMS = {"uri": "items-2", "key": "id"}

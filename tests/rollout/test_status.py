@@ -6,7 +6,7 @@ import pytest
 
 from rankplane.contract.report import Stream
 from rankplane_operator.rollout.decide import decide
-from rankplane_operator.rollout.unclaimed import unreadable_status
+from rankplane_operator.rollout.status.unclaimed import unreadable_status
 from tests.support.fleet import WITH_APPROVAL, conditions, running
 
 KAFKA = {"kafka": {"brokers": ["kafka:9092"], "topic": "updates", "secretRef": {"name": "kafka"}}}

@@ -6,8 +6,8 @@ import hashlib
 from rankplane_operator.api.meta import API_VERSION, timestamp
 from rankplane_operator.api.resources import read_resource
 from rankplane_operator.rollout.decide import decide
-from rankplane_operator.rollout.observed import Observed
-from rankplane_operator.rollout.steering import annotation
+from rankplane_operator.rollout.release.annotations import annotation
+from rankplane_operator.rollout.state.observed import Observed
 from tests.support.simulated_pod import SimulatedPod, World
 
 MONDAY_NOON = 1_767_614_400.0  # 2026-01-05T12:00:00Z

@@ -9,7 +9,7 @@ import numpy as np
 from rankplane.contract import evidence as kind
 from rankplane.contract.evidence import CELLS, Evidence, Tally
 from rankplane.contract.report import BundleFacts, ExperimentLoad, ReleaseLoad, Report, SnapshotLoad
-from rankplane_operator.rollout.observed import Pod
+from rankplane_operator.rollout.state.observed import Pod
 
 PUSH_WAIT_SECONDS = 5
 

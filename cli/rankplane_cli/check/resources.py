@@ -16,9 +16,9 @@ from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.resources import AnyResource
 from rankplane_operator.api.service import RankService
 from rankplane_operator.local.files import Declared, read_files
-from rankplane_operator.rollout.checks import check_release, check_service
-from rankplane_operator.rollout.experiments import check_plan, variant_of
-from rankplane_operator.rollout.resolve import newest, resolve
+from rankplane_operator.rollout.experiments.admission import check_plan, variant_of
+from rankplane_operator.rollout.release.checks import check_release, check_service
+from rankplane_operator.rollout.release.resolve import newest, resolve
 
 
 def check_files(paths: Sequence[Path], say: Callable[[str], None]) -> Findings:

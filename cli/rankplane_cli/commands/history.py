@@ -27,7 +27,7 @@ def export(name: Service, state: State = None, namespace: Namespace = None, cont
     """Print the stable release as YAML to commit."""
     from rankplane.bundles.resource import as_yaml
     from rankplane_cli.site import connect
-    from rankplane_operator.rollout.export import export
+    from rankplane_operator.rollout.release.export import export
 
     site = connect(state, namespace, context)
     print("".join(map(as_yaml, export(site.service(name), site.record(name)))), end="")

@@ -9,7 +9,7 @@ from rankplane_cli.report.charts import calibration_chart, distribution_chart, p
 from rankplane_cli.report.markup import number, table, tag
 from rankplane_operator.api.gates import ExperimentResults, GateReading, Summary
 from rankplane_operator.api.service_status import BundleSummary
-from rankplane_operator.rollout.record import Moment
+from rankplane_operator.rollout.state.record import TimelineEntry
 
 _TONES = dict.fromkeys(("Pass", "Promoted", "Running"), "good") | dict.fromkeys(
     ("Fail", "RolledBack", "Failed", "Refused", "Suspended"), "bad"
@@ -26,7 +26,7 @@ class Page:
     baseline: str
     candidate: str
     """The two sides, in words."""
-    timeline: Sequence[Moment]
+    timeline: Sequence[TimelineEntry]
     gates: Sequence[GateReading]
     summary: Summary | None
     bundles: Sequence[BundleSummary] = ()

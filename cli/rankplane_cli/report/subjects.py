@@ -4,7 +4,7 @@ from rankplane.contract.errors import InvalidError
 from rankplane_cli.report.page import Page
 from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.service import RankService
-from rankplane_operator.rollout.record import Moment, PastRollout, Record, Rollout
+from rankplane_operator.rollout.state.record import PastRollout, Record, Rollout, TimelineEntry
 
 
 def release_page(service: RankService, record: Record, wanted: str | None) -> Page:
@@ -40,7 +40,9 @@ def experiment_page(service: str, plan: ExperimentPlan) -> Page:
         message=status.message,
         baseline="Control group",
         candidate=plan.name,
-        timeline=sorted((Moment(time=time, message=text) for time, text in moments if time), key=lambda m: m.time),
+        timeline=sorted(
+            (TimelineEntry(time=time, message=text) for time, text in moments if time), key=lambda m: m.time
+        ),
         gates=status.gates,
         summary=status.summary,
         results=status.results,

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.service import RankService
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.record import Record
 
 
 class Site(Protocol):

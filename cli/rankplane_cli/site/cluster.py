@@ -19,7 +19,7 @@ from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.meta import GROUP, VERSION
 from rankplane_operator.api.service import RankService
 from rankplane_operator.cluster.stored import read_record, read_token, record_name, token_name
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.record import Record
 
 _CALL_SECONDS = 20.0
 _LOCAL_HINT = "For a service under `rankplane up`, give --state."

@@ -10,7 +10,7 @@ from rankplane.contract.errors import InvalidError, UnavailableError, suggestion
 from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.service import RankService
 from rankplane_operator.local.state import StateFolder, as_stopped, document
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.record import Record
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from rankplane_operator.cluster.kinds import CONFIG_MAP, SECRET, SERVICE_LABEL, 
 from rankplane_operator.cluster.manifests import child_metadata
 from rankplane_operator.cluster.mirror import Mirror
 from rankplane_operator.cluster.stored import TOKEN_KEY, read_record, read_token, record_data, record_name, token_name
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.record import Record
 
 # Secrets are not watched, because that would need the right to list all of them.
 _TOKEN_SECONDS = 60

@@ -14,7 +14,7 @@ from rankplane_operator.cluster.pod_template import SECRETS_ANNOTATION, SHAPE_AN
 from rankplane_operator.cluster.pools import Pool, headless_name
 from rankplane_operator.cluster.settings import OPERATOR_LABELS, OperatorSettings
 from rankplane_operator.cluster.stored import BOOT_KEY, boot_name
-from rankplane_operator.rollout.decision import Event
+from rankplane_operator.rollout.state.decision import Event
 
 # The template as we applied it, without the API server's defaults and other writers' fields.
 TEMPLATE_ANNOTATION = f"{GROUP}/template"

@@ -22,10 +22,10 @@ from rankplane_operator.cluster.pods import condition, has_ended, read_pod, unpi
 from rankplane_operator.cluster.pools import Pool, headless_name, pools
 from rankplane_operator.cluster.settings import OperatorSettings
 from rankplane_operator.cluster.statuses import Statuses
-from rankplane_operator.rollout.assignments import secrets_in_use
-from rankplane_operator.rollout.decision import Decision, Event
-from rankplane_operator.rollout.observed import Observed
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.assignments import secrets_in_use
+from rankplane_operator.rollout.state.decision import Decision, Event
+from rankplane_operator.rollout.state.observed import Observed
+from rankplane_operator.rollout.state.record import Record
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from rankplane.contract.pod import ADMIN_PORT
 from rankplane_operator.api.meta import unix_time
 from rankplane_operator.cluster.kinds import GROUP_LABEL, TOWER_LABEL, Document, label
-from rankplane_operator.rollout.observed import Pod
+from rankplane_operator.rollout.state.observed import Pod
 
 _STARTING = ("ContainerCreating", "PodInitializing")
 # Some kubelets update the condition only after the image has been pulled.

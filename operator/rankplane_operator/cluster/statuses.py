@@ -11,8 +11,8 @@ from rankplane_operator.api.resources import AnyResource
 from rankplane_operator.cluster.api_server import ApiServer, ConflictError, NotFoundError
 from rankplane_operator.cluster.kinds import RESOURCES, Document, Kind
 from rankplane_operator.cluster.mirror import Entry, Mirror
-from rankplane_operator.rollout.bundle_status import bundle_with_uses
-from rankplane_operator.rollout.unclaimed import unclaimed, unreadable_status
+from rankplane_operator.rollout.status.bundle import bundle_with_uses
+from rankplane_operator.rollout.status.unclaimed import unclaimed, unreadable_status
 
 
 class Statuses:

@@ -6,7 +6,7 @@ import zlib
 
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.cluster.kinds import Document
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.record import Record
 
 BOOT_KEY, TOKEN_KEY = "boot.json", "token"
 # Compressed, because a ConfigMap holds 1 MiB and the record holds several releases and their history.

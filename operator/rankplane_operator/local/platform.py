@@ -15,9 +15,9 @@ from rankplane_operator.local.ports import HOST
 from rankplane_operator.local.process import LocalPod, Machine, Shape
 from rankplane_operator.local.state import StateFolder, write_whole
 from rankplane_operator.loop import ServiceLoop
-from rankplane_operator.rollout.decision import Decision, Event
-from rankplane_operator.rollout.observed import Observed
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.decision import Decision, Event
+from rankplane_operator.rollout.state.observed import Observed
+from rankplane_operator.rollout.state.record import Record
 
 _POLL_SECONDS = 1
 

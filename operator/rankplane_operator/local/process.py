@@ -19,7 +19,7 @@ from rankplane.contract.errors import RankplaneError
 from rankplane.contract.pod import READY_PATH, SETTINGS_VARIABLE, PodSettings
 from rankplane_operator.local.ports import HOST, Ports, check_free
 from rankplane_operator.local.state import Endpoint
-from rankplane_operator.rollout.observed import Pod
+from rankplane_operator.rollout.state.observed import Pod
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
 _PROBE_SECONDS = 0.1

@@ -27,7 +27,7 @@ from rankplane.contract.errors import InvalidError
 from rankplane_operator.api.meta import GROUP, Resource
 from rankplane_operator.api.resources import AnyResource
 from rankplane_operator.api.service import RankService
-from rankplane_operator.rollout.record import Record
+from rankplane_operator.rollout.state.record import Record
 
 FORMAT = 1
 _ENTRIES = ("resources", "records", "commands", "endpoints", "problems", "pods", "cache", "secrets", "token")

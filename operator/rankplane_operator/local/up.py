@@ -19,7 +19,7 @@ from rankplane_operator.local.ports import Ports, check_free
 from rankplane_operator.local.process import Machine, process_group
 from rankplane_operator.local.state import StateFolder
 from rankplane_operator.local.watch import Watch
-from rankplane_operator.rollout.unclaimed import unclaimed
+from rankplane_operator.rollout.status.unclaimed import unclaimed
 
 _WATCH_SECONDS = 0.2
 

@@ -1,0 +1,1 @@
+"""Which ExperimentPlans run, and what stops them."""

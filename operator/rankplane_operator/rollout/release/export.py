@@ -1,0 +1,47 @@
+"""The stable release as resources to commit, so that Git says what serves after a rollback."""
+
+from typing import Any
+
+from rankplane.contract.errors import InvalidError
+from rankplane_operator.api.meta import API_VERSION
+from rankplane_operator.api.service import RankService
+from rankplane_operator.api.shape import TowerSpec
+from rankplane_operator.rollout.state.record import Record, StoredRelease
+
+
+def export(service: RankService, record: Record | None) -> list[dict[str, Any]]:
+    """Its ModelBundles, then the service with the stable scenes and serving snapshot. Selectors become names."""
+    if record is None or record.stable is None:
+        raise InvalidError(f"{service.name} has no stable release yet, so there is nothing to export.")
+    release, spec = record.stable.release, service.spec
+    stores = {store.name: store for store in (*spec.stores, *release.stores)}
+    towers = {tower.name: tower for tower in spec.towers}
+    for tower in release.towers:
+        shape = towers.get(tower.name) or TowerSpec(name=tower.name)
+        towers[tower.name] = shape.model_copy(update={"batching": tower.batching})
+    scenes = {scene.name for scene in release.scenes}
+    groups = [
+        each.model_copy(update={"scenes": [name for name in each.scenes if name in scenes]}) for each in spec.groups
+    ]
+    stable = spec.model_copy(
+        update={
+            "scenes": release.scenes,
+            "stores": list(stores.values()),
+            "towers": list(towers.values()),
+            "groups": groups,
+            "items": record.items,
+            "feature_versions": _feature_versions(spec.feature_versions, record.stable),
+        }
+    )
+    bundles = [("ModelBundle", name, record.stable.declared[name]) for name in release.bundles]
+    place = {"namespace": service.metadata.namespace} if service.metadata.namespace else {}
+    return [
+        {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name, **place}, "spec": content.wire()}
+        for kind, name, content in (*bundles, ("RankService", service.name, stable))
+    ]
+
+
+def _feature_versions(provided: list[str] | None, stable: StoredRelease) -> list[str] | None:
+    """The edit that was rolled back may have dropped the stable release's, and a new cluster would then refuse it."""
+    needed = (bundle.feature_version for bundle in stable.bundles if bundle.feature_version)
+    return None if provided is None else list(dict.fromkeys([*provided, *needed]))

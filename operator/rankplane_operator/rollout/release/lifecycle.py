@@ -1,0 +1,146 @@
+"""How a rollout begins, and the ways in which it ends."""
+
+from rankplane.contract.base import seconds
+from rankplane_operator.api.meta import clipped, timestamp
+from rankplane_operator.api.service_status import MAX_RECENT, HistoryEntry, Outcome
+from rankplane_operator.rollout.gates import summarise_release
+from rankplane_operator.rollout.release.rejections import reject
+from rankplane_operator.rollout.state.decision import EventType
+from rankplane_operator.rollout.state.fleet import is_ready, is_warm, release_load
+from rankplane_operator.rollout.state.names import name_of, sentence
+from rankplane_operator.rollout.state.reasons import Reason
+from rankplane_operator.rollout.state.reconcile import ReconcileState
+from rankplane_operator.rollout.state.record import PastRollout, Retiring, Rollout, RolloutKind, StoredRelease
+
+MAX_PAST_ROLLOUTS = 30
+# A ConfigMap holds 1 MiB, and the boot file and the next candidate need room too.
+MAX_RECORD_BYTES = 512 << 10
+DAY_SECONDS = 24 * 3600
+
+_OPENINGS = {
+    "First": "{name} is the first release. It becomes stable once a pod has warmed it.",
+    "Gated": "Rolling out {name} (release {id}, attempt {attempt}). {stable} serves meanwhile.",
+    "Direct": "Going to {name} (release {id}) without steps or gates. {stable} serves until it is warm.",
+    "Rollback": "Rolling back to {name} (release {id}). {stable} serves until it is warm.",
+}
+
+
+def begin(state: ReconcileState, candidate: StoredRelease, kind: RolloutKind) -> ReconcileState:
+    record = state.record
+    name, attempt = name_of(candidate, record.stable), record.attempt + 1
+    rollout = Rollout(
+        candidate=candidate,
+        name=name,
+        kind=kind,
+        attempt=attempt,
+        started_at=state.now,
+        generation=state.observed.service.metadata.generation,
+        steered=[record.retried[candidate.id]] if candidate.id in record.retried else [],
+    )
+    starts = [start for start in record.starts if start > state.now - DAY_SECONDS]
+    starts += [state.now] if kind == "Gated" and state.spec.rollout.max_per_day else []
+    stable = name_of(record.stable, candidate) if record.stable else ""
+    opening = _OPENINGS[kind].format(name=name, id=candidate.id, attempt=attempt, stable=stable)
+    state = state.with_record(rollout=rollout, attempt=attempt, retried={}, starts=starts)
+    return state.with_rollout_event("Normal", Reason.ROLLOUT_STARTED, opening)
+
+
+def commit(state: ReconcileState) -> ReconcileState:
+    rollout, old = state.rollout, state.record.stable
+    new = rollout.candidate.model_copy(update={"since": state.now, "trusted": True})
+    replaced = f" in place of {name_of(old, new)}" if old else ""
+    how = {"Gated": " after passing its gates", "Rollback": " after a rollback"}.get(rollout.kind, "")
+    message = f"{rollout.name} is the stable release{replaced}{how}."
+    state = _conclude(state, "Promoted", "Normal", Reason.PROMOTED, message).with_record(stable=new)
+    if old:
+        if rollout.kind == "Rollback":
+            old = old.model_copy(update={"trusted": False})
+            state = reject(state, old, f"{name_of(old, new)} was taken back ({rollout.steered[-1]}).")
+        recent = [stored for stored in state.record.recent if stored.id != new.id]
+        state = _retire(state.with_record(recent=[old, *recent][:MAX_RECENT]), old, rollout.attempt)
+    return _trim_record(state)
+
+
+def fail(
+    state: ReconcileState, outcome: Outcome, cause: str, *, failed_bundle: str = "", blame: bool = True
+) -> ReconcileState:
+    """Ends the rollout and rejects its candidate. `cause` is a whole sentence."""
+    rollout, stable = state.rollout, state.record.stable
+    message = cause = clipped(sentence(cause), 800)
+    if stable:
+        exposure = "Its users are going back." if rollout.seen else "No user saw it."
+        pods = f"{len(state.fleet.serving(stable.id))}/{len(state.fleet.rankers)}"
+        message += f" {exposure} {name_of(stable, rollout.candidate)} serves on {pods} pods."
+    state = reject(state, rollout.candidate, cause, failed_bundle=failed_bundle, blame=blame)
+    reason = Reason.ROLLED_BACK if stable and outcome == "Failed" else Reason(outcome)
+    if rollout.kind == "Rollback" and outcome != "Aborted":
+        outcome, reason = "Failed", Reason.ROLLBACK_FAILED
+    return _drop_candidate(state, outcome, "Warning", reason, message)
+
+
+def withdraw(state: ReconcileState, outcome: Outcome, message: str) -> ReconcileState:
+    """Ends the rollout with no fault found in its candidate."""
+    return _drop_candidate(state, outcome, "Normal", Reason(outcome), message)
+
+
+def free_towers(state: ReconcileState) -> ReconcileState:
+    """Towers drop a retiring release once no ranker can still be sending to it."""
+    if not (retiring := state.record.retiring):
+        return state
+    senders = (pod for pod in state.fleet.rankers if is_ready(pod))
+    told = all(pod.report and pod.report.epoch >= retiring.epoch for pod in senders)
+    over = told or state.now >= retiring.until or any(pod.name in retiring.holders for pod in state.fleet.crashed)
+    return state.with_record(retiring=None) if over else state
+
+
+def _drop_candidate(
+    state: ReconcileState, outcome: Outcome, type: EventType, reason: Reason, message: str
+) -> ReconcileState:
+    rollout = state.rollout
+    state = _conclude(state, outcome, type, reason, message)
+    return _trim_record(_retire(state, rollout.candidate, rollout.attempt) if rollout.seen else state)
+
+
+def _retire(state: ReconcileState, stored: StoredRelease, attempt: int) -> ReconcileState:
+    towers = (pod for pod in state.fleet.pods if pod.tower and pod not in state.fleet.crashed)
+    holders = [pod.name for pod in towers if is_warm(release_load(pod, stored.id))]
+    if not (stored.release.towers and holders):
+        return state
+    until = state.now + 2 * seconds(state.spec.rollout.lease)
+    retiring = Retiring(release=stored.release, attempt=attempt, holders=holders, epoch=state.next_epoch, until=until)
+    return state.with_record(retiring=retiring)
+
+
+def _conclude(state: ReconcileState, outcome: Outcome, type: EventType, reason: Reason, message: str) -> ReconcileState:
+    state = state.with_rollout_event(type, reason, message)
+    rollout, latest = state.rollout, state.judgement.readings if state.judgement else []
+    entry = HistoryEntry(
+        release=rollout.candidate.id,
+        name=rollout.name,
+        attempt=rollout.attempt,
+        outcome=outcome,
+        message=clipped(message),
+        step=rollout.step,
+        started_at=timestamp(rollout.started_at),
+        finished_at=timestamp(state.now),
+        bundles=rollout.candidate.bundles,
+        # The window's small holdback seldom gives a verdict, so a promotion keeps the readings that earned it.
+        gates=(rollout.passed or latest) if outcome == "Promoted" else (latest or rollout.passed),
+        seconds=rollout.seconds,
+        steered=rollout.steered,
+    )
+    summary = summarise_release(state.evidence, rollout.candidate.id, rollout.attempt)
+    past = PastRollout(entry=entry, timeline=rollout.timeline, summary=summary or rollout.summary)
+    return state.with_record(rollout=None, history=[past, *state.record.history][:MAX_PAST_ROLLOUTS])
+
+
+def _trim_record(state: ReconcileState) -> ReconcileState:
+    while len(state.record.text()) > MAX_RECORD_BYTES:
+        history, recent = state.record.history, state.record.recent
+        if len(history) > max(len(recent), 1):
+            state = state.with_record(history=history[:-1])
+        elif len(recent) > 1:
+            state = state.with_record(recent=recent[:-1])
+        else:
+            break
+    return state

@@ -1,0 +1,213 @@
+"""A rollout's way forward. In each step its pods load, then its share begins, then time and the gates must pass."""
+
+from functools import lru_cache
+
+from rankplane.contract.base import seconds
+from rankplane.contract.errors import InvalidError
+from rankplane_operator.api.rollout import PodCount, RolloutSpec, Step
+from rankplane_operator.rollout.gates import summarise_release
+from rankplane_operator.rollout.release.checks import check_offline_metrics
+from rankplane_operator.rollout.release.lifecycle import commit, fail
+from rankplane_operator.rollout.release.loading import candidate_load, load_candidate, load_first_release
+from rankplane_operator.rollout.release.snapshots import retry_snapshot
+from rankplane_operator.rollout.state.fleet import is_warm
+from rankplane_operator.rollout.state.names import sentence
+from rankplane_operator.rollout.state.ordering import earlier_change
+from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
+from rankplane_operator.rollout.state.reconcile import ReconcileState
+
+# A short stepTimeout is meant for evidence, and must not end the honest load of a large model.
+_SLOWEST_LOAD = "30m"
+
+
+def steps_of(policy: RolloutSpec) -> list[Step]:
+    """The declared steps, and then the rollback window as a canary of all but the holdback."""
+    if not seconds(policy.rollback_window):
+        return policy.steps
+    return [*policy.steps, _window(policy.holdback, policy.rollback_window)]
+
+
+@lru_cache(maxsize=256)
+def _window(holdback: float, length: str) -> Step:
+    return Step(canary=100 - holdback, hold=length)
+
+
+def step_name(policy: RolloutSpec, number: int) -> str:
+    if number > len(policy.steps):
+        return f"rollback window, {policy.holdback:g}% held back"
+    step = policy.steps[number - 1]
+    if step.approval:
+        return "approval"
+    pods = f" on {step.pods} pod{'' if step.pods == 1 else 's'}".replace("% pods", "% of the pods") if step.pods else ""
+    return f"shadow {step.shadow:g}%{pods}" if step.shadow else f"canary {step.canary:g}%{pods}"
+
+
+def advance_rollout(state: ReconcileState) -> tuple[ReconcileState, PhaseReason | None]:
+    """Also gives what the rollout waits for, unless that is only time or evidence."""
+    if not (rollout := state.record.rollout):
+        return state, None
+    if rollout.kind == "First":
+        return load_first_release(state)
+    steps = steps_of(state.spec.rollout) if rollout.kind == "Gated" else []
+    has_window = len(steps) > len(state.spec.rollout.steps)
+    if has_window and rollout.step > len(steps) and rollout.canary != steps[-1].canary:
+        # Removing steps must not skip the window.
+        state = state.with_rollout(step=len(steps), step_since=None, paused=None)
+    while (number := state.rollout.step) <= len(steps):
+        state, waiting = _take_step(state, steps[number - 1])
+        if not state.record.rollout or state.rollout.step == number:
+            return state, waiting
+    return _finish_rollout(state)
+
+
+def finish_step(state: ReconcileState) -> ReconcileState:
+    rollout, judgement = state.rollout, state.judgement
+    passed = judgement.readings if judgement and judgement.verdict == "Pass" else []
+    return state.with_rollout(
+        step=rollout.step + 1,
+        step_since=None,
+        paused=None,
+        shadowed=rollout.shadowed or bool(rollout.shadow and passed),
+        passed=passed or rollout.passed,
+        summary=summarise_release(state.evidence, rollout.candidate.id, rollout.attempt) or rollout.summary,
+    )
+
+
+def _finish_rollout(state: ReconcileState) -> tuple[ReconcileState, PhaseReason | None]:
+    state, loading = load_candidate(state, None)
+    if waiting := loading or _loading_experiment(state) or _earlier_change(state):
+        return state, waiting
+    if cause := _offline_shortfall(state):
+        return fail(state, "RolledBack", cause), None
+    state = commit(state)
+    if state.record.snapshot and state.record.snapshot.refusal:
+        state = retry_snapshot(state)  # It may have been refused for the sake of the old release.
+    return state, None
+
+
+def _take_step(state: ReconcileState, step: Step) -> tuple[ReconcileState, PhaseReason | None]:
+    state, loading = load_candidate(state, step.pods or (_pods_before(state) if step.approval else None))
+    if loading:
+        state, loading = _limit_loading(state, loading)
+    if not (rollout := state.record.rollout):
+        return state, None
+    shares = (rollout.shadow, rollout.canary) if step.approval else (step.shadow or 0, step.canary or 0)
+    if rollout.step_since is None or shares != (rollout.shadow, rollout.canary):
+        if waiting := loading or _earlier_change(state):
+            return state, waiting
+        cause = _offline_shortfall(state)
+        return fail(state, "RolledBack", cause) if cause else _enter(state, step, *shares), None
+    if step.approval:
+        return state.with_rollout(paused="Approval"), loading
+    if _has_lapsed(state):
+        message = f"The lease on {rollout.name} had lapsed, so its step starts again."
+        state = state.with_rollout(step_since=state.now, shared_since=state.now)
+        return state.with_rollout_event("Normal", Reason.RESUMED, message), loading
+    return _hold(state, state.now - rollout.step_since - seconds(step.hold), loading)
+
+
+def _hold(
+    state: ReconcileState, overdue: float, loading: PhaseReason | None
+) -> tuple[ReconcileState, PhaseReason | None]:
+    """`overdue` is in seconds since the step's hold ended."""
+    policy = state.spec.rollout
+    # The window only vetoes. Its holdback may be too small ever to give a pass.
+    if state.rollout.step > len(policy.steps) or (state.judgement and state.judgement.verdict == "Pass"):
+        state = state.with_rollout(paused=None)
+        if overdue < 0:
+            return state, loading
+        waiting = loading or _earlier_change(state)
+        return state if waiting else finish_step(state), waiting
+    return _time_out(state) if overdue >= seconds(policy.step_timeout) else state.with_rollout(paused=None), loading
+
+
+def _offline_shortfall(state: ReconcileState) -> str:
+    """The offline metrics are checked again, now with the manifests' own figures."""
+    rollout, stable = state.rollout, state.record.stable
+    try:
+        if stable and rollout.kind == "Gated":
+            check_offline_metrics(state.spec.rollout.offline_metrics, rollout.candidate, stable, final=True)
+    except InvalidError as error:
+        return str(error)
+    return ""
+
+
+def _pods_before(state: ReconcileState) -> PodCount | None:
+    """An approval adds no pods, and one that comes first needs only the one that shows that the release loads."""
+    before = [step for step in state.spec.rollout.steps[: state.rollout.step - 1] if step.pods or not step.approval]
+    return before[-1].pods if before else 1
+
+
+def _enter(state: ReconcileState, step: Step, shadow: float, canary: float) -> ReconcileState:
+    rollout, policy = state.rollout, state.spec.rollout
+    state = state.with_rollout(step_since=state.now, paused="Approval" if step.approval else None)
+    if not (step.approval and rollout.step_epoch):
+        state = state.with_rollout(
+            shadow=shadow,
+            canary=canary,
+            step_epoch=state.next_epoch,
+            shared_since=state.now,
+            seen=rollout.seen or canary > 0,
+        )
+    where = f"step {rollout.step} of {len(steps_of(policy))}"
+    if step.approval:
+        message = f"{rollout.name} waits at {where} for {state.command('approve')}."
+        return state.with_rollout_event("Normal", Reason.AWAITING_APPROVAL, message)
+    message = f"{rollout.name} is at {where}: {step_name(policy, rollout.step)}."
+    return state.with_rollout_event("Normal", Reason.STEP_STARTED, message)
+
+
+def _time_out(state: ReconcileState) -> ReconcileState:
+    rollout, policy = state.rollout, state.spec.rollout
+    awaited = state.judgement.reason if state.judgement else "has no evidence"
+    cause = f"Step {rollout.step} timed out after {policy.step_timeout}: {rollout.name} {awaited}."
+    if policy.on_timeout == "Rollback":
+        return fail(state, "RolledBack", cause, blame=False)
+    if rollout.paused:
+        return state
+    message = f"{cause} It waits for traffic, an approval or an abort."
+    return state.with_rollout(paused="Timeout").with_rollout_event("Warning", Reason.STEP_TIMED_OUT, message)
+
+
+def _limit_loading(state: ReconcileState, loading: PhaseReason) -> tuple[ReconcileState, PhaseReason | None]:
+    """A candidate that can never be fetched, or never gets warm, would hold a queue for ever."""
+    rollout, policy = state.rollout, state.spec.rollout
+    since = rollout.retrying_since or rollout.loading_since
+    limit = policy.step_timeout if rollout.retrying_since else max(policy.step_timeout, _SLOWEST_LOAD, key=seconds)
+    if not since or state.now - since < seconds(limit):
+        return state, loading
+    if policy.on_timeout == "Rollback":
+        cause = f"Step {rollout.step} timed out after {limit}: {rollout.name} is {loading.message}"
+        return fail(state, "Failed", cause, blame=False), None
+    if rollout.retrying_since:  # A pod that retries has already said why.
+        return state, loading
+    advice = f"Loading needs idle CPU time: add pods, or run {state.command('abort')}"
+    return state, PhaseReason(
+        "Paused", Reason.LOAD_STALLED, f"after {limit} it is {sentence(loading.message)} {advice}"
+    )
+
+
+def _has_lapsed(state: ReconcileState) -> bool:
+    """The operator was away. Time without a share is no trial, so it must not count towards the hold."""
+    warm = [pod.report for pod in state.fleet.rankers if pod.report and is_warm(candidate_load(state, pod))]
+    told = [report for report in warm if report.epoch >= state.rollout.step_epoch]
+    away = state.now - (state.rollout.step_since or 0) > state.record.settings.lease_seconds
+    return away and bool(told) and not any(report.shadow or report.canary for report in told)
+
+
+def _earlier_change(state: ReconcileState) -> PhaseReason | None:
+    if state.rollout.kind == "Gated" and (earlier := earlier_change(state)):
+        return PhaseReason("Progressing", Reason.WAITING_ITS_TURN, f"waiting for {earlier}")
+    return None
+
+
+def _loading_experiment(state: ReconcileState) -> PhaseReason | None:
+    """Running experiments must not lose their users at the commit. One that cannot load does not hold it up."""
+    candidate = state.rollout.candidate.id
+    for name, plan in state.record.plans.items():
+        if not state.record.is_going_back and plan.experiment.active and candidate in plan.experiment.variants:
+            for pod in state.fleet.members(plan.group):
+                loads = pod.report.experiments if pod.report else ()
+                if not any((load.name, load.base) == (name, candidate) and load.state != "Loading" for load in loads):
+                    return PhaseReason("Progressing", Reason.LOADING, f"experiment {name} is loading over it")
+    return None

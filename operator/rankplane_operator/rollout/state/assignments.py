@@ -1,0 +1,73 @@
+"""From the record to each pod's whole desired state."""
+
+from collections.abc import Iterator
+
+from rankplane.contract.assignment import Assignment, Candidate
+from rankplane.contract.release import Release
+from rankplane_operator.api.service import RankServiceSpec
+from rankplane_operator.rollout.state.observed import Pod
+from rankplane_operator.rollout.state.reconcile import changed
+from rankplane_operator.rollout.state.record import Record
+
+
+def boot_assignment(record: Record) -> Assignment:
+    settings = record.settings
+    return Assignment(
+        contract=1,
+        epoch=record.epoch,
+        items=record.items,
+        snapshot_attempt=record.snapshot_attempt,
+        stable=record.stable.release if record.stable else None,
+        groups=settings.groups,
+        towers=settings.towers,
+        feature_versions=settings.feature_versions,
+        embedding_updates=settings.embedding_updates,
+        dump=settings.dump,
+    )
+
+
+def assignment_of(pod: Pod, record: Record, boot: Assignment) -> Assignment:
+    snapshot, starting = record.snapshot, record.settings.starting_groups
+    plans = (plan for plan in record.plans.values() if plan.experiment.active or pod.name in plan.holders)
+    return changed(
+        boot,
+        items=snapshot.items if snapshot and pod.name in snapshot.holders else record.items,
+        candidate=_candidate_of(pod, record),
+        experiments=[plan.experiment for plan in plans],
+        groups=[group for group in boot.groups if group.name == pod.group or group.name not in starting],
+    )
+
+
+def _candidate_of(pod: Pod, record: Record) -> Candidate | None:
+    if (retiring := record.retiring) and pod.name in retiring.holders:
+        return Candidate(release=retiring.release, attempt=retiring.attempt, step_epoch=retiring.epoch)
+    if (rollout := record.rollout) and pod.name in rollout.holders:
+        return Candidate(
+            release=rollout.candidate.release,
+            attempt=rollout.attempt,
+            step_epoch=rollout.step_epoch,
+            shadow=rollout.shadow,
+            canary=rollout.canary,
+            lease_seconds=record.settings.lease_seconds,
+        )
+    return None
+
+
+def live_releases(record: Record) -> Iterator[Release]:
+    if record.stable:
+        yield record.stable.release
+    if record.rollout:
+        yield record.rollout.candidate.release
+    if record.retiring:
+        yield record.retiring.release
+    for plan in record.plans.values():
+        yield from plan.experiment.variants.values()
+
+
+def secrets_in_use(spec: RankServiceSpec, record: Record | None) -> frozenset[str]:
+    """Every Secret that the spec's or a live release's stores and streams name, and so must be mounted."""
+    live = live_releases(record) if record else ()
+    stores = [*spec.stores, *(store for release in live for store in release.stores)]
+    streams = [spec.items.deltas, record.items.deltas if record else None, spec.embedding_updates, spec.dump]
+    users = [*(store.redis for store in stores), *(stream.kafka for stream in streams if stream)]
+    return frozenset(user.secret_ref.name for user in users if user and user.secret_ref)

@@ -1,0 +1,61 @@
+"""Everything that one decision may look at."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rankplane.contract.evidence import Evidence
+from rankplane.contract.report import Report
+from rankplane_operator.api.bundle import ModelBundle
+from rankplane_operator.api.experiment import ExperimentPlan
+from rankplane_operator.api.service import RankService
+from rankplane_operator.rollout.gates import QueryResult
+from rankplane_operator.rollout.state.record import Record
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    name: str
+    """A pod that replaces another has a new name. A new process under the same name counts as a crash."""
+    admin_url: str = ""
+    """Such as http://10.0.0.7:9001. Empty until the pod has an address."""
+    group: str = ""
+    tower: str = ""
+    """The tower that the pod is, or empty for a ranker."""
+    restarts: int = 0
+    ready: bool = False
+    """The platform sends it traffic. A rollout waits for such a pod even when it cannot be reached."""
+    terminating: bool = False
+    current: bool = True
+    """It has the pod shape that the spec asks for now."""
+    problem: str = ""
+    """What the platform knows to be wrong, such as "Unschedulable: Insufficient cpu" or "OOMKilled"."""
+    unpinned_by: str = ""
+    """A container that keeps the pod out of the Guaranteed class."""
+    report: Report | None = None
+    """The loop fills this in. None when the pod has not answered lately."""
+    refusal: str = ""
+    """The loop fills this in: why the pod turned the operator away."""
+
+
+@dataclass(frozen=True, slots=True)
+class Observed:
+    """Each resource carries the status that was last written for it: transitions are told from that."""
+
+    service: RankService
+    record: Record | None
+    bundles: Mapping[str, ModelBundle]
+    """All in the service's namespace, by name."""
+    plans: Sequence[ExperimentPlan] = ()
+    """Those whose spec names this service."""
+    pods: Sequence[Pod] = ()
+    group_targets: Mapping[str, list[str]] = field(default_factory=dict)
+    """gRPC targets by group name, the main group's under "". Only read when the spec has groups."""
+    tower_targets: Mapping[str, list[str]] = field(default_factory=dict)
+    selector: str = ""
+    """The main group's label selector, for the scale subresource."""
+    shape_problem: str = ""
+    """Why the platform cannot apply the pod shape, or a sidecar that breaks it. The service is then Degraded."""
+    past_evidence: Sequence[Evidence] = ()
+    """The loop fills this in: the last evidence of processes that have since gone."""
+    queries: Mapping[str, QueryResult] = field(default_factory=dict)
+    """The loop fills this in: the results of the Prometheus gates."""

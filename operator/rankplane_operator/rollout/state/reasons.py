@@ -1,0 +1,91 @@
+"""The reasons of conditions and events. Users' alerts and scripts match on them, so none is ever renamed."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from rankplane_operator.api.service_status import Phase
+
+
+class Reason(StrEnum):
+    LIVE = "Live"
+    RECOVERED = "Recovered"
+
+    # What keeps the spec's release from starting.
+    BUNDLE_MISSING = "BundleMissing"
+    INVALID_SPEC = "InvalidSpec"
+    RELEASE_REFUSED = "ReleaseRefused"
+    RELEASE_FAILED = "ReleaseFailed"
+    REJECTED = "Rejected"
+    QUEUED = "Queued"
+    WAITING_ITS_TURN = "WaitingItsTurn"
+    OUTSIDE_HOURS = "OutsideHours"
+    DAILY_LIMIT = "DailyLimit"
+
+    # A running rollout.
+    ROLLOUT_STARTED = "RolloutStarted"
+    LOADING = "Loading"
+    LOAD_RETRYING = "LoadRetrying"
+    LOAD_STALLED = "LoadStalled"
+    STEP_STARTED = "StepStarted"
+    AWAITING_EVIDENCE = "AwaitingEvidence"
+    AWAITING_APPROVAL = "AwaitingApproval"
+    HOLDING = "Holding"
+    STEP_TIMED_OUT = "StepTimedOut"
+    RESUMED = "Resumed"
+    STEERED = "Steered"
+    COMMAND_IGNORED = "CommandIgnored"
+
+    # How one ends.
+    PROMOTED = "Promoted"
+    ROLLED_BACK = "RolledBack"
+    ROLLBACK_FAILED = "RollbackFailed"
+    FAILED = "Failed"
+    ABORTED = "Aborted"
+    SUPERSEDED = "Superseded"
+    REVERTED = "Reverted"
+
+    # Snapshots.
+    NO_SNAPSHOT = "NoSnapshot"
+    SNAPSHOT_STARTED = "SnapshotStarted"
+    SWAPPING_SNAPSHOT = "SwappingSnapshot"
+    SNAPSHOT_SWAPPED = "SnapshotSwapped"
+    SNAPSHOT_REFUSED = "SnapshotRefused"
+
+    # Pods.
+    NO_PODS = "NoPods"
+    WAITING_FOR_PODS = "WaitingForPods"
+    REPLACING_PODS = "ReplacingPods"
+    POD_CANNOT_LOAD = "PodCannotLoad"
+    POD_REFUSES = "PodRefuses"
+    POD_SHAPE_REFUSED = "PodShapeRefused"
+
+    # The Serving, CPUPinned and stream conditions.
+    PODS_READY = "PodsReady"
+    NO_READY_PODS = "NoReadyPods"
+    NO_REPORTS = "NoReports"
+    SHARED = "Shared"
+    EXCLUSIVE = "Exclusive"
+    NOT_EXCLUSIVE = "NotExclusive"
+    CAUGHT_UP = "CaughtUp"
+    BEHIND = "Behind"
+    DISCONNECTED = "Disconnected"
+    TOO_OLD = "TooOld"
+
+    # Experiment plans.
+    NO_SERVICE = "NoService"
+    NO_RELEASE = "NoRelease"
+    RUNNING = "Running"
+    BREAKS_AT_COMMIT = "BreaksAtCommit"
+    REFUSED = "Refused"
+    LOAD_FAILED = "LoadFailed"
+    SUSPENDED = "Suspended"
+    SUSPENDED_BY_GUARDRAIL = "SuspendedByGuardrail"
+    SUSPENDED_BY_RELEASE = "SuspendedByRelease"
+
+
+class PhaseReason(NamedTuple):
+    """A phase, with the reason in one word and in a sentence."""
+
+    phase: Phase
+    reason: Reason
+    message: str

@@ -1,0 +1,210 @@
+"""The record: all that the operator remembers about one service. It is stored whole, outside status.
+
+Assignments follow from the record alone, and every change to it takes a new epoch, so one epoch has one meaning.
+"""
+
+import json
+from typing import Literal, Self
+
+from pydantic import ValidationError
+
+from rankplane.contract.assignment import Experiment, Group
+from rankplane.contract.base import Model
+from rankplane.contract.errors import InvalidError
+from rankplane.contract.release import Release
+from rankplane.contract.sources import Dump, EmbeddingUpdates, Items
+from rankplane_operator.api.bundle import ModelBundleSpec
+from rankplane_operator.api.gates import GateReading, Summary
+from rankplane_operator.api.service_status import BundleSummary, HistoryEntry
+
+FORMAT = 1
+
+RolloutKind = Literal["First", "Gated", "Direct", "Rollback"]
+
+
+class StoredRelease(Model):
+    """A release with what is known of its bundles, so that it outlives their ModelBundles."""
+
+    id: str
+    release: Release
+    bundles: list[BundleSummary]
+    """With the manifests' own facts, once a pod has read them."""
+    declared: dict[str, ModelBundleSpec] = {}
+    """As they were applied. They are immutable, so an export must repeat them exactly."""
+    since: float = 0
+    """When it became stable."""
+    trusted: bool = True
+    """False once someone has rolled back from it. Going back to it then takes the gates again."""
+
+
+class TimelineEntry(Model):
+    time: str
+    message: str
+
+
+class Rollout(Model):
+    candidate: StoredRelease
+    name: str
+    kind: RolloutKind
+    """Only a Gated one has steps. The others load, warm and commit."""
+    attempt: int
+    started_at: float
+    generation: int
+    """Of the spec that started it."""
+    holders: list[str] = []
+    """The pods that are given the candidate."""
+    crashed: list[str] = []
+    """A holder's name for each crash, in a return to an earlier release. Any other rollout ends at the first."""
+    step: int = 1
+    step_since: float | None = None
+    """When the step's pods were warm and its share began. None while they load."""
+    step_epoch: int = 0
+    loading_since: float | None = None
+    """Since when it has waited for the same holders to be warm."""
+    retrying_since: float | None = None
+    """Since when a pod has been unable to fetch the candidate."""
+    shared_since: float = 0
+    """When the shares last changed."""
+    shadow: float = 0
+    canary: float = 0
+    """The shares in force. They stay through an approval, and while pods load for the next step."""
+    shadowed: bool = False
+    """A shadow step has passed."""
+    seen: bool = False
+    """Users have been answered by it."""
+    paused: Literal["Approval", "Timeout"] | None = None
+    passed: list[GateReading] = []
+    """The readings of the last step that ended with a pass."""
+    summary: Summary | None = None
+    """Of the evidence until then."""
+    seconds: dict[str, float] = {}
+    steered: list[str] = []
+    timeline: list[TimelineEntry] = []
+
+
+class PastRollout(Model):
+    entry: HistoryEntry
+    timeline: list[TimelineEntry] = []
+    summary: Summary | None = None
+
+
+class Rejection(Model):
+    release: str
+    message: str
+    generation: int
+    bundle: str = ""
+    """The digest of the bundle at fault, which no other release may bring back."""
+    calibration: str = ""
+    """When set, the bundle is at fault only with the calibration of this digest."""
+
+
+class Retiring(Model):
+    """A release that tower pods keep until no ranker can still be sending to it."""
+
+    release: Release
+    attempt: int
+    holders: list[str]
+    epoch: int
+    until: float
+
+
+class SnapshotChange(Model):
+    items: Items
+    holders: list[str] = []
+    refusal: str = ""
+
+
+class AdmittedPlan(Model):
+    """An ExperimentPlan that was admitted."""
+
+    spec: str
+    """A digest of the spec that was admitted."""
+    experiment: Experiment
+    base: str
+    """The stable release that it was last laid over."""
+    variant: str
+    """The id of the variant over that one."""
+    bundles: list[BundleSummary]
+    """That variant's."""
+    next_variant: str = ""
+    """The id of the variant over the candidate."""
+    group: str
+    holders: list[str] = []
+    """The pods that load it until it is active. From then on all do."""
+    active_since: float | None = None
+    crashes: list[float] = []
+    broken_by: dict[str, str] = {}
+    """Why it does not work over a candidate, by the candidate's id."""
+    stopped: Literal["Guardrail", "Load", "Release"] | None = None
+    message: str = ""
+
+
+class Settings(Model):
+    """The parts of an assignment that follow the spec at once."""
+
+    groups: list[Group] = []
+    starting_groups: list[str] = []
+    """New groups with no ready pod yet. The other pods go on answering for them."""
+    towers: dict[str, list[str]] = {}
+    feature_versions: list[str] | None = None
+    embedding_updates: EmbeddingUpdates | None = None
+    dump: Dump | None = None
+    lease_seconds: float = 15
+
+
+class Process(Model):
+    boot: str
+    restarts: int
+
+
+class Record(Model):
+    format: Literal[1]
+    epoch: int
+    items: Items
+    settings: Settings = Settings()
+    snapshot: SnapshotChange | None = None
+    snapshot_attempt: int = 0
+    stable: StoredRelease | None = None
+    recent: list[StoredRelease] = []
+    """Releases that were stable before, newest first."""
+    attempt: int = 0
+    rollout: Rollout | None = None
+    retiring: Retiring | None = None
+    rejections: list[Rejection] = []
+    starts: list[float] = []
+    """When the last day's gated rollouts began."""
+    history: list[PastRollout] = []
+    """Newest first."""
+    commands: dict[str, str] = {}
+    """The last value seen of each steering annotation."""
+    retried: dict[str, str] = {}
+    """Who retried a release, by its id, until the rollout that they asked for begins."""
+    plans: dict[str, AdmittedPlan] = {}
+    processes: dict[str, Process] = {}
+    """Each pod's process when it was last seen, to tell a crash."""
+
+    def was_good(self, release: str) -> bool:
+        """It was stable recently, and nobody has rolled back from it."""
+        return any(stored.id == release and stored.trusted for stored in self.recent)
+
+    @property
+    def is_going_back(self) -> bool:
+        """The stable release is the suspect then, and haste matters."""
+        rollout = self.rollout
+        return rollout is not None and (rollout.kind == "Rollback" or self.was_good(rollout.candidate.id))
+
+    def text(self) -> str:
+        return self.model_dump_json(exclude_defaults=True)
+
+    @classmethod
+    def read(cls, text: str, label: str) -> Self:
+        """Raises InvalidError, since starting afresh would forget the stable release."""
+        try:
+            content = json.loads(text)
+            if content["format"] > FORMAT:
+                raise InvalidError(f"{label} was written by a newer Rankplane. Upgrade this one.")
+            return cls.model_validate(content)
+        except (ValidationError, ValueError, KeyError, TypeError):
+            raise InvalidError(
+                f"{label} cannot be read. Restore it, or delete it to start again from the spec."
+            ) from None

@@ -1,0 +1,1 @@
+"""The resources' statuses and events. Nothing here changes the record."""

@@ -1,0 +1,61 @@
+"""Events that follow from a change of status. Those that follow from a change to the record come from its step."""
+
+from collections.abc import Iterator
+
+from rankplane_operator.api.experiment import ExperimentPlan, ExperimentPlanStatus
+from rankplane_operator.api.service import RankService
+from rankplane_operator.api.service_status import RankServiceStatus
+from rankplane_operator.rollout.state.decision import Event, EventType, event_about
+from rankplane_operator.rollout.state.reasons import Reason
+from rankplane_operator.rollout.status.findings import Findings
+
+_ANNOUNCED: dict[str, EventType] = {
+    Reason.INVALID_SPEC: "Warning",
+    Reason.BUNDLE_MISSING: "Warning",
+    Reason.RELEASE_REFUSED: "Warning",
+    Reason.LOAD_RETRYING: "Warning",
+    Reason.LOAD_STALLED: "Warning",
+    Reason.NO_SNAPSHOT: "Warning",
+    Reason.NO_PODS: "Warning",
+    Reason.POD_CANNOT_LOAD: "Warning",
+    Reason.POD_REFUSES: "Warning",
+    Reason.POD_SHAPE_REFUSED: "Warning",
+    Reason.OUTSIDE_HOURS: "Normal",
+    Reason.DAILY_LIMIT: "Normal",
+}
+
+
+def service_events(service: RankService, status: RankServiceStatus, findings: Findings) -> Iterator[Event]:
+    before, held = service.status, findings.held
+    was, ready = before.condition("Ready"), status.condition("Ready")
+    assert ready is not None
+    # A rollout that is running may keep the phase, so what holds the spec back is told from the message.
+    if held and held.reason in _ANNOUNCED and held.message in status.message and held.message not in before.message:
+        message = status.message if ready.reason == held.reason else held.message
+        yield event_about(service, _ANNOUNCED[held.reason], held.reason, message)
+    if (not was or was.reason != ready.reason) and not (held and held.reason == ready.reason):
+        if ready.reason in _ANNOUNCED:
+            yield event_about(service, _ANNOUNCED[ready.reason], ready.reason, status.message)
+        elif status.phase == "Ready" and before.phase in ("Degraded", "RolledBack"):
+            yield event_about(service, "Normal", Reason.RECOVERED, status.message)
+    yield from _condition_events(service, status)
+
+
+def _condition_events(service: RankService, status: RankServiceStatus) -> Iterator[Event]:
+    for condition in status.conditions:
+        old = service.status.condition(condition.type)
+        was = old.status if old else "Unknown"
+        if condition.type in ("Ready", "Reconciling", "Stalled") or condition.status in (was, "Unknown"):
+            continue
+        expected_at_first = condition.reason in (Reason.SHARED, Reason.NO_READY_PODS)
+        if condition.status == "True" and was == "False":
+            yield event_about(service, "Normal", condition.type, condition.message)
+        elif condition.status == "False" and (was == "True" or not expected_at_first):
+            yield event_about(service, "Warning", condition.reason, condition.message)
+
+
+def plan_events(plan: ExperimentPlan, status: ExperimentPlanStatus) -> Iterator[Event]:
+    was, ready = plan.status.condition("Ready"), status.condition("Ready")
+    if ready and (not was or was.reason != ready.reason):
+        warns = status.condition("Stalled") or ready.reason in (Reason.BREAKS_AT_COMMIT, Reason.BUNDLE_MISSING)
+        yield event_about(plan, "Warning" if warns else "Normal", ready.reason, status.message)

@@ -1,0 +1,20 @@
+"""What a decision's steps found, beyond the record. Status puts it into words."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rankplane_operator.rollout.experiments.guardrails import PlanFindings
+from rankplane_operator.rollout.state.reasons import PhaseReason
+from rankplane_operator.rollout.state.record import StoredRelease
+
+
+class Findings(NamedTuple):
+    wanted: StoredRelease | None
+    """The spec's release, unless it cannot be resolved."""
+    held: PhaseReason | None
+    """Why the spec's release is neither stable nor the candidate."""
+    snapshot: PhaseReason | None
+    """Why the spec's snapshot is not the one that serves."""
+    progress: PhaseReason | None
+    """What the running rollout is waiting for, unless that is only time or evidence."""
+    plans: Mapping[str, PlanFindings]

@@ -1,0 +1,98 @@
+"""A RankService's phase, and the message that explains it."""
+
+from collections.abc import Sequence
+
+from rankplane.contract.base import seconds
+from rankplane_operator.api.gates import GateReading
+from rankplane_operator.api.meta import timestamp
+from rankplane_operator.api.service_status import (
+    RolloutStatus,
+)
+from rankplane_operator.rollout.release.steps import step_name, steps_of
+from rankplane_operator.rollout.state.names import name_of, sentence
+from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
+from rankplane_operator.rollout.state.reconcile import ReconcileState
+from rankplane_operator.rollout.state.record import Rollout
+from rankplane_operator.rollout.status.findings import Findings
+from rankplane_operator.rollout.status.pods import fleet_trouble
+
+
+def phase_of(state: ReconcileState, findings: Findings, shown: RolloutStatus | None) -> PhaseReason:
+    """The most pressing concern gives the phase. The message has them all, and then what is serving."""
+    record, stable = state.record, state.record.stable
+    problem = state.observed.shape_problem
+    concerns = [
+        _progress(state, record.rollout, shown.gates, findings.progress) if record.rollout and shown else None,
+        PhaseReason("Degraded", Reason.POD_SHAPE_REFUSED, sentence(problem)) if problem else None,
+        findings.held,
+        findings.snapshot,
+        fleet_trouble(state, stable.id) if stable else None,
+    ]
+    found = [concern for concern in concerns if concern]
+    # A running rollout that can be steered keeps the phase. Otherwise trouble comes before ordinary waiting.
+    if not (stable and record.rollout):
+        found.sort(key=lambda concern: concern.phase not in ("RolledBack", "Degraded"))
+    sentences = [*_failed_rollback(state), *(concern.message for concern in found)]
+    if stable:
+        other = record.rollout.candidate if record.rollout else findings.wanted
+        name = name_of(stable, other if other and other.id != stable.id else None)
+        pods = f"{len(state.fleet.serving(stable.id))}/{len(state.fleet.rankers)} pods"
+        if shown and shown.canary:
+            sentences.append(f"{shown.name} answers {shown.canary:g}% of users, and {name} the rest on {pods}.")
+        else:
+            sentences.append(f"{name} serves on {pods}.")
+        if not found and (gone := [name for name in stable.release.bundles if name not in state.observed.bundles]):
+            sentences.append(f"ModelBundle {gone[0]} has been deleted, so its stored location and digest are used.")
+    phase, reason, _ = found[0] if found else PhaseReason("Ready", Reason.LIVE, "")
+    return PhaseReason(phase, reason, " ".join(sentences))
+
+
+def _failed_rollback(state: ReconcileState) -> list[str]:
+    """The spec may be fully live after one, but whoever gave it must not take that for success."""
+    record = state.record
+    if record.rollout or not record.history:
+        return []
+    last = record.history[0].entry
+    failed = last.outcome == "Failed" and any(who.startswith("rollback") for who in last.steered)
+    causes = (each.message for each in record.rejections if failed and each.release == last.release)
+    return [f"The rollback to {last.name} failed: {cause}" for cause in causes][:1]
+
+
+def _progress(
+    state: ReconcileState, rollout: Rollout, readings: Sequence[GateReading], waiting: PhaseReason | None
+) -> PhaseReason:
+    policy = state.spec.rollout
+    steps = steps_of(policy)
+    if rollout.kind != "Gated" or rollout.step > len(steps):
+        phase, reason, awaited = waiting or PhaseReason("Progressing", Reason.LOADING, "waiting for the pods")
+        doing = "Going back to" if state.record.is_going_back else "Loading"
+        return PhaseReason(phase, reason, f"{doing} {rollout.name}: {sentence(awaited)}")
+    where = f"{rollout.name} is at step {rollout.step} of {len(steps)} ({step_name(policy, rollout.step)})"
+    commands = f"{state.command('approve')} or {state.command('abort')}"
+    if rollout.paused == "Approval":
+        return PhaseReason("Paused", Reason.AWAITING_APPROVAL, f"{where}. {_review(state, rollout)}Run {commands}.")
+    undecided = (each.message for each in readings if each.verdict == "NotEnoughEvidence" and not each.veto_only)
+    awaited = next(undecided, "") if rollout.step <= len(policy.steps) else ""
+    if rollout.paused:
+        return PhaseReason(
+            "Paused", Reason.STEP_TIMED_OUT, f"{where}, which timed out: it {awaited}. Send traffic, or run {commands}."
+        )
+    if waiting or rollout.step_since is None:
+        phase, reason, loading = waiting or PhaseReason("Progressing", Reason.LOADING, "waiting for the pods")
+        return PhaseReason(phase, reason, f"{where}: {sentence(loading)}")
+    if awaited:
+        return PhaseReason("Progressing", Reason.AWAITING_EVIDENCE, f"{where}: it {awaited}.")
+    until = timestamp(rollout.step_since + seconds(steps[rollout.step - 1].hold))
+    return PhaseReason("Progressing", Reason.HOLDING, f"{where}, which lasts until {until} at least.")
+
+
+def _review(state: ReconcileState, rollout: Rollout) -> str:
+    """What an approver wants to know about each new bundle."""
+    old = {bundle.sha256 for bundle in state.record.stable.bundles} if state.record.stable else set()
+    lines = []
+    for bundle in [bundle for bundle in rollout.candidate.bundles if bundle.sha256 not in old][:4]:
+        facts = [f"{name} {value:g}" for name, value in sorted(bundle.offline_metrics.items())[:6]]
+        facts += [f"feature version {bundle.feature_version}"] if bundle.feature_version else []
+        facts += [f"memory {bundle.memory_bytes / (1 << 20):,.1f}Mi"] if bundle.memory_bytes else []
+        lines += [f"{bundle.name} has {', '.join(facts)}. "] if facts else []
+    return "".join(lines)

@@ -1,0 +1,105 @@
+"""An ExperimentPlan's status."""
+
+from typing import Any, Literal, NamedTuple
+
+from rankplane_operator.api.experiment import ExperimentPlan, ExperimentPlanStatus, QuotaUse
+from rankplane_operator.api.meta import clipped, timestamp
+from rankplane_operator.rollout.experiments.guardrails import PlanFindings, guarded, variant_load
+from rankplane_operator.rollout.gates import Judgement, experiment_results, summarise_experiment
+from rankplane_operator.rollout.release.resolve import MissingBundleError
+from rankplane_operator.rollout.state.fleet import is_warm
+from rankplane_operator.rollout.state.names import sentence
+from rankplane_operator.rollout.state.reasons import Reason
+from rankplane_operator.rollout.state.reconcile import ReconcileState
+from rankplane_operator.rollout.state.record import AdmittedPlan
+from rankplane_operator.rollout.status.conditions import conditions_of, is_fresh, readiness
+
+READING_SECONDS = 10
+_MEASURED = ("results", "quota", "gates", "summary", "started_at", "read_at")
+
+
+class PlanPhase(NamedTuple):
+    phase: Literal["Pending", "Loading", "Running", "Suspended", "Refused"]
+    state: Literal["Ready", "Reconciling", "Stalled"]
+    reason: Reason
+    message: str
+
+
+def status_with(resource: ExperimentPlan, plan_phase: PlanPhase, now: float, **fields: Any) -> ExperimentPlanStatus:
+    generation = resource.metadata.generation
+    facts = readiness(plan_phase.state, plan_phase.reason, plan_phase.message)
+    return ExperimentPlanStatus(
+        phase=plan_phase.phase,
+        message=clipped(plan_phase.message),
+        observed_generation=generation,
+        conditions=conditions_of(facts, resource.status, generation, now),
+        **fields,
+    )
+
+
+def plan_status(state: ReconcileState, resource: ExperimentPlan, found: PlanFindings) -> ExperimentPlanStatus:
+    plan = state.record.plans.get(resource.name)
+    plan_phase = _phase(resource, plan, found)
+    warm = [pod for pod in state.fleet.rankers if plan and is_warm(variant_load(pod, plan, plan.base))]
+    fields = _measured(state, resource, plan, found.judgement) if plan_phase.phase in ("Running", "Suspended") else {}
+    return status_with(resource, plan_phase, state.now, release=plan and plan.base, pods=len(warm), **fields)
+
+
+def _phase(resource: ExperimentPlan, plan: AdmittedPlan | None, found: PlanFindings) -> PlanPhase:
+    spec, control = resource.spec, "Its users are in the control group."
+    if spec.suspend:
+        return PlanPhase("Suspended", "Ready", Reason.SUSPENDED, f"spec.suspend is set. {control}")
+    if refusal := found.refusal:
+        if isinstance(refusal, MissingBundleError):
+            return PlanPhase("Pending", "Reconciling", Reason.BUNDLE_MISSING, f"{sentence(str(refusal))} {control}")
+        return PlanPhase("Refused", "Stalled", Reason.REFUSED, f"{sentence(str(refusal))} {control}")
+    if plan is None:
+        return PlanPhase(
+            "Pending", "Reconciling", Reason.NO_RELEASE, f"Waiting for the first release of {spec.service}."
+        )
+    if plan.stopped:
+        message = f"{plan.message} {control} To try again, edit the plan, or switch suspend on and off."
+        if plan.stopped == "Load":
+            return PlanPhase("Refused", "Stalled", Reason.LOAD_FAILED, message)
+        reason = Reason.SUSPENDED_BY_GUARDRAIL if plan.stopped == "Guardrail" else Reason.SUSPENDED_BY_RELEASE
+        return PlanPhase("Suspended", "Stalled", reason, message)
+    if not plan.experiment.active:
+        return PlanPhase("Loading", "Reconciling", Reason.LOADING, f"It gets traffic once it is warm: {found.awaited}.")
+    share = (spec.buckets.last - spec.buckets.first + 1) / 10
+    message = (
+        f"It answers buckets {spec.buckets.first} to {spec.buckets.last} of scene {spec.scene}, {share:g}% of users."
+    )
+    for why in plan.broken_by.values():
+        warning = f"{message} {why} It will be suspended if that release becomes stable."
+        return PlanPhase("Running", "Ready", Reason.BREAKS_AT_COMMIT, warning)
+    return PlanPhase("Running", "Ready", Reason.RUNNING, message)
+
+
+def _measured(
+    state: ReconcileState, resource: ExperimentPlan, plan: AdmittedPlan | None, judgement: Judgement | None
+) -> dict[str, Any]:
+    """A suspended plan keeps the figures with which it stopped."""
+    old = resource.status
+    kept = {name: getattr(old, name) for name in _MEASURED}
+    if plan is None or judgement is None:
+        return kept
+    started_at = timestamp(plan.active_since or state.now)
+    if old.started_at == started_at and is_fresh(
+        old.gates, judgement.readings, old.read_at, state.now - READING_SECONDS
+    ):
+        return kept
+    subject = guarded(state, resource, plan)
+    loads = [load for pod in state.fleet.rankers if (load := variant_load(pod, plan, plan.base))]
+    quota = QuotaUse(
+        concurrent=max((load.concurrent for load in loads), default=0),
+        cpu_percent=round(max((load.cpu_percent for load in loads), default=0), 1),
+        over_quota=sum(load.over_quota for load in loads),
+    )
+    fresh = {
+        "results": experiment_results(state.evidence, subject),
+        "quota": quota,
+        "gates": judgement.readings,
+        "summary": summarise_experiment(state.evidence, subject),
+        "started_at": started_at,
+    }
+    return kept if kept | fresh == kept else fresh | {"read_at": timestamp(state.now)}

@@ -1,0 +1,180 @@
+"""What the pods' reports say, pod by pod and as conditions."""
+
+from collections.abc import Sequence
+
+from rankplane.contract.base import seconds
+from rankplane.contract.report import Stream
+from rankplane_operator.api.meta import clipped
+from rankplane_operator.api.service_status import PodStatus
+from rankplane_operator.rollout.state.fleet import is_ready, release_load, set_name
+from rankplane_operator.rollout.state.names import sentence
+from rankplane_operator.rollout.state.observed import Pod
+from rankplane_operator.rollout.state.ordering import load_error
+from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
+from rankplane_operator.rollout.state.reconcile import ReconcileState
+from rankplane_operator.rollout.status.conditions import ConditionFact
+
+# Being behind for less than this is the ordinary life of a stream.
+MAX_LAG_SECONDS = 10
+
+
+def pod_status(state: ReconcileState, pod: Pod) -> PodStatus:
+    report, rollout = pod.report, state.record.rollout
+    load = rollout and release_load(pod, rollout.candidate.id, rollout.attempt)
+    return PodStatus(
+        name=pod.name,
+        group=pod.group or None,
+        tower=pod.tower or None,
+        ready=is_ready(pod),
+        stable=report.stable or None if report else None,
+        candidate=load.state if load else None,
+        cpus=_cpu_list(report.cpus) if report and report.cpus else None,
+        pinned=bool(report and report.pinned),
+        message=clipped(_trouble(pod), 256) or None,
+    )
+
+
+def _trouble(pod: Pod) -> str:
+    if pod.refusal:
+        return pod.refusal
+    if pod.report:
+        return "" if pod.report.ready else pod.report.not_ready
+    return pod.problem or ("it does not answer the operator" if pod.ready else "it is starting")
+
+
+def _cpu_list(cpus: Sequence[int]) -> str:
+    """As Linux writes it: 0-3,8."""
+    starts = [cpu for cpu in sorted(cpus) if cpu - 1 not in cpus]
+    ends = [cpu for cpu in sorted(cpus) if cpu + 1 not in cpus]
+    ranges = (str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
+    return clipped(",".join(ranges), 253)
+
+
+def fleet_trouble(state: ReconcileState, stable: str) -> PhaseReason | None:
+    """Why the pods are not yet, or no longer, all that the spec asks for."""
+    fleet, spec = state.fleet, state.spec
+    for pod in fleet.pods:
+        if pod.refusal:
+            return PhaseReason("Degraded", Reason.POD_REFUSES, f"Pod {pod.name}: {sentence(pod.refusal)}")
+        if error := load_error(pod, stable):
+            return PhaseReason(
+                "Degraded",
+                Reason.POD_CANNOT_LOAD,
+                f"Pod {pod.name} cannot load what it should serve: {sentence(error)}",
+            )
+    wanted = {("", ""): spec.autoscaling.min_replicas if spec.autoscaling else spec.replicas}
+    wanted |= {
+        (each.name, ""): each.autoscaling.min_replicas if each.autoscaling else each.replicas for each in spec.groups
+    }
+    wanted |= {("", tower.name): tower.replicas for tower in spec.towers}
+    for (group, tower), count in wanted.items():
+        pods = [pod for pod in fleet.pods if (pod.group, pod.tower) == (group, tower)]
+        late = [pod for pod in pods if not is_ready(pod)]
+        if (ready := len(pods) - len(late)) < count:
+            why = "".join(f" Pod {pod.name}: {sentence(_trouble(pod))}" for pod in late[:1] if _trouble(pod))
+            message = f"{ready}/{count} pods of {set_name(group, tower)} are ready.{why}"
+            broken = not ready and any(pod.problem for pod in late)
+            return (
+                PhaseReason("Degraded", Reason.NO_PODS, message)
+                if broken
+                else PhaseReason("Progressing", Reason.WAITING_FOR_PODS, message)
+            )
+    if old := sum(not pod.current for pod in fleet.pods):
+        return PhaseReason(
+            "Progressing", Reason.REPLACING_PODS, f"{old}/{len(fleet.pods)} pods are still to be replaced."
+        )
+    for pod in filter(is_ready, fleet.pods):
+        if not pod.report or pod.report.stable != stable:
+            why = "has not taken the stable release yet" if pod.report else "does not answer the operator"
+            return PhaseReason("Progressing", Reason.WAITING_FOR_PODS, f"Pod {pod.name} {why}.")
+    return None if state.record.snapshot else _other_snapshot(state)
+
+
+def _other_snapshot(state: ReconcileState) -> PhaseReason | None:
+    """A pod that was away during a swap checks the snapshot late, and one that was ahead must come back."""
+    wanted = state.record.items.id
+    for pod in state.fleet.rankers:
+        if (report := pod.report) and report.snapshot and report.snapshot.id != wanted:
+            if report.next_snapshot and report.next_snapshot.error:
+                cause = sentence(report.next_snapshot.error)
+                return PhaseReason(
+                    "Degraded", Reason.POD_CANNOT_LOAD, f"Pod {pod.name} still has another snapshot: {cause}"
+                )
+            return PhaseReason(
+                "Progressing", Reason.WAITING_FOR_PODS, f"Pod {pod.name} has not taken the snapshot yet."
+            )
+    return None
+
+
+def serving_fact(state: ReconcileState) -> ConditionFact:
+    rankers = state.fleet.rankers
+    ready = [pod for pod in rankers if is_ready(pod)]
+    if not ready:
+        return ConditionFact("Serving", False, Reason.NO_READY_PODS, "No ranker pod is ready.")
+    if not any(pod.report for pod in ready):
+        return ConditionFact("Serving", None, Reason.NO_REPORTS, "The ready pods do not answer the operator.")
+    return ConditionFact(
+        "Serving", True, Reason.PODS_READY, f"{len(ready)}/{len(rankers)} ranker pods answer requests."
+    )
+
+
+def pinning_fact(state: ReconcileState) -> ConditionFact:
+    asks = {"": state.spec.cpu, **{group.name: group.cpu or state.spec.cpu for group in state.spec.groups}}
+    asking = {group for group, cpu in asks.items() if cpu.pinning != "Shared"}
+    if not asking:
+        return ConditionFact(
+            "CPUPinned", False, Reason.SHARED, "cpu.pinning is Shared, so no exclusive cores are asked for."
+        )
+    reports = {pod.name: pod.report for pod in state.fleet.rankers if pod.report and pod.group in asking}
+    if not reports:
+        return ConditionFact("CPUPinned", None, Reason.NO_REPORTS, "No pod has reported its CPUs.")
+    for pod in state.fleet.rankers:
+        if (report := reports.get(pod.name)) and not report.pinned:
+            why = (
+                f'Container "{pod.unpinned_by}" has requests that differ from its limits, so the pod is not Guaranteed.'
+                if pod.unpinned_by
+                else "Exclusive cores need the kubelet's static CPU manager and Guaranteed QoS in every container."
+            )
+            return ConditionFact(
+                "CPUPinned", False, Reason.NOT_EXCLUSIVE, f"Pod {pod.name} shares CPUs {_cpu_list(report.cpus)}. {why}"
+            )
+    sets = "; ".join(f"{name} on {_cpu_list(report.cpus)}" for name, report in list(reports.items())[:8])
+    return ConditionFact("CPUPinned", True, Reason.EXCLUSIVE, f"Every pod has its cores to itself: {sets}.")
+
+
+def stream_facts(state: ReconcileState) -> list[ConditionFact]:
+    streams = [(pod.name, stream) for pod in state.fleet.pods if pod.report for stream in pod.report.streams]
+    items = [(pod, stream) for pod, stream in streams if stream.name == "items"]
+    embeddings = [(pod, stream) for pod, stream in streams if stream.name != "items"]
+    facts = [_stream_fact("ItemsCurrent", items, None)] if state.record.items.deltas else []
+    if (updates := state.spec.embedding_updates) and updates.enabled and embeddings:
+        facts.append(_stream_fact("EmbeddingsCurrent", embeddings, updates.max_age))
+    return facts
+
+
+def _stream_fact(type: str, streams: Sequence[tuple[str, Stream]], max_age: str | None) -> ConditionFact:
+    if not streams:
+        return ConditionFact(type, None, Reason.NO_REPORTS, "No pod has reported the stream.")
+    for pod, stream in sorted(streams, key=lambda each: -each[1].lag_seconds):
+        where = f"Stream {stream.name} on pod {pod}"
+        lag = f"lag about {_rough(stream.lag_seconds)} s and {_rough(stream.lag_messages)} messages"
+        problem = f" {sentence(stream.problem)}" if stream.problem else ""
+        if not stream.connected:
+            return ConditionFact(
+                type, False, Reason.DISCONNECTED, f"{where} is cut off from Kafka ({lag}). Serving goes on.{problem}"
+            )
+        if stream.problem or stream.lag_seconds > MAX_LAG_SECONDS:
+            return ConditionFact(type, False, Reason.BEHIND, f"{where} is not current ({lag}).{problem}")
+        if max_age and (stream.age_seconds or 0) > seconds(max_age):
+            age = f"about {_rough(stream.age_seconds or 0)} s old, over embeddingUpdates.maxAge of {max_age}"
+            return ConditionFact(
+                type, False, Reason.TOO_OLD, f"{where} is at position {stream.position}. Its newest update is {age}."
+            )
+    skipped = max(stream.malformed for _, stream in streams)
+    note = f" About {_rough(skipped)} malformed messages were skipped." if skipped else ""
+    return ConditionFact(type, True, Reason.CAUGHT_UP, f"Every pod keeps up with the stream.{note}")
+
+
+def _rough(number: float) -> str:
+    """To one digit, so that a number that keeps growing does not rewrite the status at every poll."""
+    return f"{float(f'{number:.1g}'):,.0f}"
