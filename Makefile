@@ -1,18 +1,19 @@
 # Every target does its own set-up. It needs Python 3.11 or later, and nothing else.
 PYTHON ?= python3
 VENV ?= .venv
+IMAGE ?= rankplane
 PROGRAMS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rankplane
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock
 PROTOS := $(wildcard runtime/rankplane/contract/*.proto)
 MAKEFLAGS += --no-print-directory
 
-export PATH := $(BIN):$(PROGRAMS)/tools/bin:$(PROGRAMS)/node/tools/bin:$(PATH)
+export PATH := $(BIN):$(PROGRAMS)/tools/bin:$(PROGRAMS)/node/tools/bin:$(PROGRAMS)/lint/bin:$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of Python processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint unit e2e bench generate lock programs peers image
+.PHONY: help demo test lint unit e2e bench dist generate lock programs peers image
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -26,11 +27,12 @@ test: ## lint, unit and e2e
 	@$(MAKE) unit
 	@e2e/run
 
-lint: $(VENV)/.dev ## ruff, strict mypy and the import rules
+lint: $(VENV)/.dev programs ## ruff, strict mypy, the import rules and actionlint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	@if command -v actionlint >/dev/null; then actionlint .github/workflows/*; else echo 'Skipped actionlint: it is not installed.'; fi
 
 unit: $(VENV)/.dev programs peers ## The unit and service tests
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --durations 10
@@ -40,6 +42,13 @@ e2e: $(VENV)/.dev image ## The tests on a real kubelet; ARGS go to pytest
 
 bench: $(VENV)/.dev programs peers ## The benchmarks behind docs/performance.md
 	$(BIN)/python -m benchmarks $(ARGS)
+
+dist: | $(BIN)/uv ## The wheel, the chart and a plain manifest, in dist/; IMAGE is the repository that they pull
+	@command -v helm >/dev/null || { echo 'make dist needs Helm. Install it, or run make programs.' >&2; exit 1; }
+	rm -rf dist
+	$(BIN)/uv build --quiet --wheel --no-create-gitignore --build-constraints requirements.lock --python $(BIN)/python
+	charts/package dist '$(IMAGE)'
+	@ls dist
 
 generate: $(VENV)/.dev ## Rewrite the protobuf modules, the CRDs and the resource reference
 	$(BIN)/python -m grpc_tools.protoc --proto_path runtime --python_out runtime --mypy_out runtime $(PROTOS)

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +13,8 @@ from tests.support.server import program
 CHART = Path(__file__).parents[2] / "charts/rankplane"
 
 
-def render(*settings):
-    command = [program("helm"), "template", "r", CHART, "--namespace=system", *(f"--set={each}" for each in settings)]
+def render(*settings, chart=CHART):
+    command = [program("helm"), "template", "r", chart, "--namespace=system", *(f"--set={each}" for each in settings)]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -36,6 +37,25 @@ def test_the_operator_can_read_its_settings_and_runs_this_version():
 def test_the_crds_are_templates_that_outlive_the_release():
     definitions = objects()["CustomResourceDefinition"]
     assert [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in definitions] == ["keep"] * 3
+
+
+def test_the_chart_holds_no_link_and_a_missing_crd_fails_the_render(tmp_path):
+    assert not [path for path in CHART.rglob("*") if path.is_symlink()]
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    (chart / "definitions/modelbundles.yaml").unlink()
+    refused = render(chart=chart)
+    assert (refused.returncode, "lacks definitions/modelbundles.yaml" in refused.stderr) == (1, True)
+
+
+def test_the_packaged_chart_and_the_plain_manifest_pull_the_given_image(tmp_path):
+    program("helm")
+    subprocess.run([CHART.with_name("package"), tmp_path, "registry.example:5000/ads/rankplane"], check=True)
+    image = f"registry.example:5000/ads/rankplane:{version('rankplane')}"
+    assert image in render(chart=tmp_path / f"rankplane-{version('rankplane')}.tgz").stdout
+    documents = list(yaml.load_all((tmp_path / "rankplane.yaml").read_text(), yaml.CSafeLoader))
+    kinds = [document["kind"] for document in documents]
+    assert (kinds[0], kinds.count("CustomResourceDefinition")) == ("Namespace", 3)
+    assert documents[kinds.index("Deployment")]["spec"]["template"]["spec"]["containers"][0]["image"] == image
 
 
 def test_limited_to_namespaces_and_without_crds_it_makes_nothing_cluster_wide():

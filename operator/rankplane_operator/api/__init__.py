@@ -1,1 +1,1 @@
-"""The typed resources. crds/ is generated from them."""
+"""The typed resources. The chart's CRDs are generated from them."""

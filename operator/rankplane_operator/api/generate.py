@@ -1,4 +1,4 @@
-"""`python -m rankplane_operator.api.generate`, in the repository's root, writes crds/ and the reference page."""
+"""`python -m rankplane_operator.api.generate`, in the repository's root, writes the CRDs and the reference page."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def generated() -> dict[Path, str]:
     files = {Path("docs/reference.md"): reference()}
     for kind, resource in KINDS.items():
         text = yaml.dump(definition(kind), Dumper=_Dumper, sort_keys=False, width=120, allow_unicode=True)
-        files[Path(f"crds/{resource.plural}.yaml")] = _HEADER + text
+        files[Path(f"charts/rankplane/definitions/{resource.plural}.yaml")] = _HEADER + text
     return files
 
 
