@@ -15,11 +15,13 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, 
 def normalised(column: Any) -> Column:
     """Integers, booleans and times (in whole seconds) become int64, and decimals float64, at any depth.
 
-    Text becomes large_string, and lists large_list. Floats keep their width.
+    Text and UUIDs become large_string, and lists large_list. Floats keep their width.
     """
     kind = column.type
     result: Any = column
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(kind, pa.UuidType):
+        result = pa.array([each and str(each) for each in column.to_pylist()], pa.large_string())
+    elif isinstance(kind, pa.BaseExtensionType):
         result = normalised(column.storage)
     elif pa.types.is_dictionary(kind):
         result = normalised(column.dictionary).take(column.indices)

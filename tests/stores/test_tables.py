@@ -1,4 +1,6 @@
+import base64
 import datetime as dt
+import json
 import uuid
 from decimal import Decimal
 
@@ -28,7 +30,7 @@ WRITTEN = {
     "large": (pa.large_string(), "b", "b"),
     "dictionary": (pa.dictionary(pa.int8(), pa.string()), "c", "c"),
     "bytes": (pa.binary(), b"\xff", b"\xff"),
-    "uuid": (pa.uuid(), uuid.UUID(int=1).bytes, uuid.UUID(int=1).bytes),
+    "uuid": (pa.uuid(), uuid.UUID(int=1).bytes, "00000000-0000-0000-0000-000000000001"),
     "time": (pa.timestamp("us", "UTC"), NOON, SECONDS),
     "day": (pa.date32(), dt.date(1970, 1, 3), 2 * 86400),
     "span": (pa.duration("ms"), dt.timedelta(minutes=1), 60),
@@ -145,11 +147,66 @@ def test_parts_that_disagree_are_refused(tmp_path, load):
         load(tmp_path / "t")
 
 
-def test_a_folder_that_spark_is_still_writing_is_waited_for(tmp_path, load):
+@pytest.mark.parametrize(
+    ("sign", "error", "message"),
+    [
+        ("_temporary/0/b.parquet", UnavailableError, "still being written: it has _temporary"),
+        ("day=1/_started_71", UnavailableError, "day=1/_started_71 and no _committed_71"),
+        (".spark-staging-4f/b.parquet", UnavailableError, "still being written: it has .spark-staging-4f"),
+        ("_delta_log/00000000000000000000.json", InvalidError, "is a Delta Lake table"),
+        ("metadata/00001-9c.metadata.json", InvalidError, "is an Iceberg table"),
+        (".hoodie/hoodie.properties", InvalidError, "is a Hudi table"),
+    ],
+)
+def test_a_folder_whose_files_are_not_simply_the_table_is_not_served(tmp_path, load, sign, error, message):
     write(tmp_path / "t/a.parquet", id=[1])
-    write(tmp_path / "t/_temporary/0/b.parquet", id=[2])
-    with pytest.raises(UnavailableError, match="still being written"):
+    write(tmp_path / "t" / sign, id=[2])
+    with pytest.raises(error, match=message):
         load(tmp_path / "t")
+
+
+def test_parts_that_a_databricks_commit_replaced_are_left_out(tmp_path, load):
+    write(tmp_path / "t/old.parquet", id=[1])
+    write(tmp_path / "t/new.parquet", id=[2])
+    (tmp_path / "t/_started_7").touch()
+    (tmp_path / "t/_committed_7").write_text('{"added": ["new.parquet"], "removed": ["old.parquet"]}')
+    assert load(tmp_path / "t").sample_keys(9) == [2]
+
+
+def test_a_uuid_key_is_its_text(tmp_path, load):
+    key = uuid.UUID(int=2**127 + 10)
+    table = load(write(tmp_path / "t.parquet", id=pa.array([key.bytes], pa.uuid()), price=[2.0]))
+    assert table.reader(["price"])(str(key)) == {"price": 2.0}
+
+
+def test_a_key_in_a_pandas_range_index_is_a_column(tmp_path, load):
+    index = {"kind": "range", "name": "id", "start": 10, "stop": 140_010, "step": 2}
+    rows = pa.table({"row": np.arange(70_000)}, metadata={"pandas": json.dumps({"index_columns": [index]})})
+    pq.write_table(rows, tmp_path / "t.parquet")
+    read = load(tmp_path / "t.parquet").reader(["row"])
+    assert [read(key) for key in ("10", "11", "140008")] == [{"row": 0}, {}, {"row": 69_999}]
+    pq.write_table(rows.slice(1), tmp_path / "filtered.parquet")
+    with pytest.raises(InvalidError, match='no column "id"'):
+        load(tmp_path / "filtered.parquet")
+
+
+def test_a_column_of_128_bit_integers_is_named(tmp_path, load):
+    """As Polars writes it: 16 bytes a value, and an Arrow schema with an integer of that width."""
+    narrow = pa.schema({"hash": pa.int64()}).serialize().to_pybytes()
+    head, _, tail = narrow.rpartition((64).to_bytes(4, "little"))
+    rows = pa.table({"hash": pa.array([bytes(16)], pa.binary(16))})
+    with pq.ParquetWriter(tmp_path / "t.parquet", rows.schema, store_schema=False) as writer:
+        writer.write_table(rows)
+        writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(head + (128).to_bytes(4, "little") + tail)})
+    with pytest.raises(InvalidError, match='"hash" holds 128-bit integers'):
+        load(tmp_path / "t.parquet")
+
+
+def test_only_an_integers_own_spelling_finds_its_row(tmp_path, load):
+    table = load(write(tmp_path / "t.parquet", id=[7, 10, -1, 0]))
+    others = ["1_0", "+7", "\u0667", str(2**64 + 7), " 7", "7\n", "007", "-0", "7.0", "9" * 5000]
+    assert [table.reader(["id"])(key) for key in others] == [{}] * len(others)
+    assert table.find([*others, "7", "-1", str(2**64 - 1)]).tolist() == [-1] * len(others) + [0, 2, 2]
 
 
 @pytest.mark.parametrize(("content", "message"), [('{"version": 2}', "version"), ('{"asOf": "2026-12-25"}', "asOf")])

@@ -7,39 +7,33 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rankplane import storage
-from rankplane.contract.errors import InvalidError, UnavailableError, suggestion
+from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.stores.parquet_metadata import int128_columns, range_index
 from rankplane.stores.position import POSITION_FILE, POSITION_METADATA, Position, parse_position
+from rankplane.stores.table_folder import is_part
+from rankplane.stores.table_folder import table_files as table_files
 from rankplane.table_types import Column, all_null, normalised, normalised_type
 
 _BATCH_ROWS = 32_768
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def table_files(uri: str) -> list[storage.File]:
-    """The parts and the position file, without the markers and checksums that writers leave beside them."""
-    files = storage.list_files(uri)
-    names = [file.name for file in files]
-    if "_SUCCESS" not in names and any(name.startswith("_temporary/") for name in names):
-        raise UnavailableError(f"{storage.shown(uri)} is still being written: it has _temporary and no _SUCCESS.")
-    if not any(map(_is_part, files)):
-        raise storage.MissingError(f"{storage.shown(uri)} holds no Parquet files.")
-    return [file for file in files if _is_part(file) or file.name == POSITION_FILE]
-
-
 class ParquetSource:
     def __init__(self, uri: str, files: Sequence[storage.File], scratch: Path) -> None:
         """Remote parts are downloaded into `scratch`."""
         self.name = storage.shown(uri)
-        self._parts = {file: _fetched(file, scratch / str(i)) for i, file in enumerate(files) if _is_part(file)}
+        self._parts = {file: _fetched(file, scratch / str(i)) for i, file in enumerate(files) if is_part(file)}
         self._partitions = _partition_columns(list(self._parts))
         self.position = Position()
         self.rows = 0
         self.times: set[str] = set()
         """The columns that were timestamps or dates before they became seconds."""
+        self._ranges: dict[storage.File, dict[str, range]] = {}
         schemas = [self._inspect(part) for part in self._parts]
         try:
             self.schema = pa.unify_schemas(schemas, promote_options="permissive")
@@ -60,7 +54,12 @@ class ParquetSource:
     def batches(self) -> Iterator[pa.RecordBatch]:
         for number, part in enumerate(self._parts):
             with self._opened(part) as file:
+                start = 0
                 for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+                    for name, index in self._ranges[part].items():
+                        own = index[start : start + batch.num_rows]
+                        batch = batch.append_column(name, pa.array(np.arange(own.start, own.stop, own.step)))
+                    start += batch.num_rows
                     columns = [self._column(batch, field.name, number).cast(field.type) for field in self.schema]
                     yield pa.RecordBatch.from_arrays(columns, schema=self.schema)
 
@@ -75,6 +74,10 @@ class ParquetSource:
         with self._opened(part) as file:
             schema, metadata = file.schema_arrow, file.metadata.metadata or {}
             self.rows += file.metadata.num_rows
+            ranges = range_index(metadata, file.metadata.num_rows)
+        self._ranges[part] = {name: index for name, index in ranges.items() if name not in schema.names}
+        for name in self._ranges[part]:
+            schema = schema.append(pa.field(name, pa.int64()))
         if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
             raise InvalidError(f'{storage.shown(part.uri)} has two columns named "{repeated[0]}". Rename one.')
         if POSITION_METADATA in metadata:
@@ -91,13 +94,14 @@ class ParquetSource:
                 self._parts[part], buffer_size=1 << 18, pre_buffer=False, coerce_int96_timestamp_unit="ms"
             ) as file:
                 yield file
+        except pa.ArrowNotImplementedError as error:
+            wide = int128_columns(self._parts[part]) if "more than 64 bits" in str(error) else []
+            cause = f'"{", ".join(wide)}" holds 128-bit integers' if wide else str(error).rstrip(".")
+            raise InvalidError(
+                f"{storage.shown(part.uri)} has a column that cannot be read: {cause}. Cast it or leave it out."
+            ) from None
         except (pa.ArrowException, OSError) as error:
             raise InvalidError(f"{storage.shown(part.uri)} is not a whole Parquet file: {error}") from None
-
-
-def _is_part(file: storage.File) -> bool:
-    is_marker = file.name and not file.size and not file.name.endswith(".parquet")
-    return not is_marker and not any(step.startswith(("_", ".")) for step in file.name.split("/"))
 
 
 def _fetched(file: storage.File, target: Path) -> Path:

@@ -1,5 +1,6 @@
 """A Parquet table, rewritten once into flat files with a hash index, so that every process can just map it."""
 
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,8 +20,9 @@ from rankplane.storage import File
 from rankplane.stores.cells import cell_reader
 from rankplane.stores.column_files import ColumnWriter, map_column, map_file, prefault
 from rankplane.stores.index import Index, build_index, text_codes
-from rankplane.stores.parquet import ParquetSource, table_files
+from rankplane.stores.parquet import ParquetSource
 from rankplane.stores.position import Position
+from rankplane.stores.table_folder import table_files
 from rankplane.table_types import Column
 
 Keys = Array | Sequence[int] | Sequence[str]
@@ -29,6 +31,7 @@ Keys = Array | Sequence[int] | Sequence[str]
 _KIND = "table-v1"
 _FACTS, _SCHEMA = "table.json", "schema.arrow"
 _KEY_BATCH = 65_536
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 
 
 class _Facts(Model):
@@ -149,10 +152,10 @@ class MappedTable:
     def _find_text(self, key: str) -> int:
         if self.has_text_keys:
             return self._index.find_one(farmhash.fingerprint64(key))
-        try:
-            return self._index.find_one(int(key))
-        except ValueError:
-            return -1
+        # int() alone would also take "1_0", "+7" and "007", which are other users' ids.
+        if _INTEGER.fullmatch(key) and -(2**63) <= (number := int(key)) < 2**64:
+            return self._index.find_one(number)
+        return -1
 
     def _column(self, name: str) -> Column:
         number = self.schema.get_field_index(name)
