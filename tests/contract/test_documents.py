@@ -37,3 +37,38 @@ def test_a_mistake_is_named(tmp_path, content, message):
     with pytest.raises(InvalidError) as refusal:
         read_model(Scene, tmp_path / "a.yaml")
     assert message in str(refusal.value)
+
+
+def laughs(levels):
+    return "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(levels))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a: &a [*a]", r"line 1: the alias \*a is inside its own anchor"),
+        ("a: &a {<<: *a}", "inside its own anchor"),
+        (laughs(30), "aliases stand for more than the limit of 1,000,000 values"),
+        ("[" * 65 + "]" * 65, "nested deeper than the limit of 64"),
+        ("[" * 1_000_000, "nest"),
+        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), "nested deeper"),
+        ("a: 0x_", "does not fit its type"),
+        ("a: !!bool maybe", "does not fit its type"),
+    ],
+    ids=range(8),
+)
+def test_yaml_that_would_hang_or_crash_its_reader_is_refused(tmp_path, content, message):
+    (tmp_path / "a.yaml").write_text(content)
+    with pytest.raises(InvalidError, match=message):
+        read_documents(tmp_path / "a.yaml")
+
+
+def test_ordinary_aliases_and_merges_are_read(tmp_path):
+    (tmp_path / "a.yaml").write_text("a: &a {x: [1]}\nb: {<<: *a, y: *a}")
+    assert read_documents(tmp_path / "a.yaml") == [{"a": {"x": [1]}, "b": {"x": [1], "y": {"x": [1]}}}]
+
+
+def test_text_that_yaml_reads_as_something_else_gets_advice(tmp_path):
+    (tmp_path / "a.yaml").write_text("name: no\nnodes: [{name: n}]")
+    with pytest.raises(InvalidError, match=r"name: .*Put it in quotes"):
+        read_model(Scene, tmp_path / "a.yaml")

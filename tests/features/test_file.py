@@ -115,7 +115,7 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, saved, message):
         ("op: normalise, input: item.price, mean: 1, max: 2", "set either mean and std, or min and max"),
         ("op: expression, formula: 'item.price if 1 else 2'", "is not arithmetic"),
         ("op: expression, formula: '1 + 2'", "expression takes 1 input or more, not 0"),
-        ("op: vocabulary, input: item.brand, values: [se, no]", "entry 2 is neither text nor an integer to YAML"),
+        ("op: vocabulary, input: item.brand, values: [se, no]", "YAML reads no as a truth value"),
         ("op: vocabulary, input: item.brand, values: [7, '7']", 'the vocabulary has "7" 2 times'),
         ("op: vocabulary, input: item.brand, file: ../words.txt", "lies outside the model folder"),
         ("op: vocabulary, input: item.brand, file: words.txt", "words.txt cannot be read"),

@@ -1,11 +1,14 @@
 """Reading and following the YAML files, with no process."""
 
+import json
 import shutil
 
 import pytest
+import yaml
 
 from rankplane_operator.api.bundle import ModelBundle
 from rankplane_operator.api.service import RankService
+from rankplane_operator.api.shape import byte_count
 from rankplane_operator.local.files import read_files
 from rankplane_operator.local.objects import Objects
 from rankplane_operator.local.state import StateFolder
@@ -167,3 +170,32 @@ def test_a_bad_secret_is_refused_without_its_value(folder, entry):
     (problem,) = read_files([folder]).problems
     assert "Secret s" in problem
     assert "hunter2" not in problem
+
+
+def test_a_resource_in_json_is_read_and_patches_and_data_are_passed_over(folder):
+    clean = read_files([folder]).resources
+    (folder / "shop.yaml").unlink()
+    (folder / "shop.json").write_text(json.dumps(yaml.safe_load(TEXT), indent="\t"))
+    (folder / "patch.yaml").write_text("- {op: replace, path: /spec/replicas, value: 3}")
+    (folder / "requests.json").write_text('[{"userId": "7"}]')
+    declared = read_files([folder])
+    assert (declared.resources, declared.problems) == (clean, [])
+
+
+def test_quantities_may_be_bare_numbers(folder):
+    def read(**shape):
+        service = yaml.safe_load(TEXT)
+        (folder / "shop.yaml").write_text(yaml.safe_dump(service | {"spec": service["spec"] | shape}))
+        return read_files([folder])
+
+    spec = read(memory=2**30, cpu={"pinning": "Shared", "request": 0.5}).resources[SHOP].spec
+    assert (byte_count(spec.memory), spec.cpu.request) == (2**30, "0.5")
+    assert "spec.memory" in read(memory=512).problems[0]
+    assert "spec.cpu.request" in read(cpu={"pinning": "Shared", "request": 0}).problems[0]
+
+
+def test_an_alias_inside_itself_leaves_the_rest_as_it_was(folder):
+    watch = Watch([folder])
+    (folder / "loop.yaml").write_text("a: &a [*a]")
+    declared = settled(watch)
+    assert SHOP in declared.resources and "inside its own anchor" in declared.problems[0]

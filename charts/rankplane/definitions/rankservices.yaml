@@ -1023,19 +1023,20 @@ spec:
                     - Shared
                     maxLength: 9
                   request:
-                    type: string
-                    pattern: ^[1-9][0-9]*m$
                     maxLength: 8
-                    description: With Shared, the CPU to reserve, such as 100m. Without it, all of `cores`.
+                    pattern: ^([1-9][0-9]*m?|[0-9]*\.[0-9]*[1-9][0-9]*|[1-9][0-9]*\.0*)$
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: With Shared, the CPU to reserve, such as 100m or 0.5. Without it, all of `cores`.
                 x-kubernetes-validations:
-                - rule: '!has(self.request) || (has(self.pinning) && self.pinning == ''Shared'')'
+                - rule: '!has(dyn(self).request) || (has(self.pinning) && self.pinning == ''Shared'')'
                   message: 'request needs pinning: Shared'
                 description: Each ranker's cores.
               memory:
-                description: 'Each ranker''s memory. It must hold two releases during a rollout. Default: 4Gi.'
-                type: string
-                pattern: ^[0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)$
+                x-kubernetes-int-or-string: true
+                minimum: 1000000
+                pattern: ^([0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)|[1-9][0-9]{6,})$
                 maxLength: 16
+                description: 'Each ranker''s memory. It must hold two releases during a rollout. Default: 4Gi.'
               image:
                 type: string
                 minLength: 1
@@ -1066,10 +1067,12 @@ spec:
                     description: A folder that a node's pods share, so a new pod starts warm. It needs the privileged Pod
                       Security level.
                   sizeLimit:
-                    type: string
-                    pattern: ^[0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)$
+                    x-kubernetes-int-or-string: true
+                    minimum: 1000000
+                    pattern: ^([0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)|[1-9][0-9]{6,})$
                     maxLength: 16
-                    description: The limit on the pod's own cache volume, when there is no hostPath.
+                    description: The most that the cache may hold. Pods stay below it, and without hostPath it is also the
+                      volume's limit.
                 description: Where pods keep downloaded and prepared bundles and tables.
               towers:
                 description: Pods that run heavy models in batches, usually on GPUs.
@@ -1133,19 +1136,20 @@ spec:
                           - Shared
                           maxLength: 9
                         request:
-                          type: string
-                          pattern: ^[1-9][0-9]*m$
                           maxLength: 8
-                          description: With Shared, the CPU to reserve, such as 100m. Without it, all of `cores`.
+                          pattern: ^([1-9][0-9]*m?|[0-9]*\.[0-9]*[1-9][0-9]*|[1-9][0-9]*\.0*)$
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: With Shared, the CPU to reserve, such as 100m or 0.5. Without it, all of `cores`.
                       x-kubernetes-validations:
-                      - rule: '!has(self.request) || (has(self.pinning) && self.pinning == ''Shared'')'
+                      - rule: '!has(dyn(self).request) || (has(self.pinning) && self.pinning == ''Shared'')'
                         message: 'request needs pinning: Shared'
                       description: Each pod's cores.
                     memory:
-                      description: 'Each pod''s memory. Default: 4Gi.'
-                      type: string
-                      pattern: ^[0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)$
+                      x-kubernetes-int-or-string: true
+                      minimum: 1000000
+                      pattern: ^([0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)|[1-9][0-9]{6,})$
                       maxLength: 16
+                      description: 'Each pod''s memory. Default: 4Gi.'
                     image:
                       type: string
                       minLength: 1
@@ -1230,17 +1234,18 @@ spec:
                           - Shared
                           maxLength: 9
                         request:
-                          type: string
-                          pattern: ^[1-9][0-9]*m$
                           maxLength: 8
-                          description: With Shared, the CPU to reserve, such as 100m. Without it, all of `cores`.
+                          pattern: ^([1-9][0-9]*m?|[0-9]*\.[0-9]*[1-9][0-9]*|[1-9][0-9]*\.0*)$
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: With Shared, the CPU to reserve, such as 100m or 0.5. Without it, all of `cores`.
                       x-kubernetes-validations:
-                      - rule: '!has(self.request) || (has(self.pinning) && self.pinning == ''Shared'')'
+                      - rule: '!has(dyn(self).request) || (has(self.pinning) && self.pinning == ''Shared'')'
                         message: 'request needs pinning: Shared'
                       description: Without it, the service's.
                     memory:
-                      type: string
-                      pattern: ^[0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)$
+                      x-kubernetes-int-or-string: true
+                      minimum: 1000000
+                      pattern: ^([0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)|[1-9][0-9]{6,})$
                       maxLength: 16
                       description: Without it, the service's.
                     autoscaling:

@@ -38,7 +38,9 @@ _RULES = {
     "Store": [_exactly_one("table", "redis")],
     "Dump": [_exactly_one("uri", "kafka")],
     "Buckets": [_ordered("from", "to")],
-    "Cpu": [("!has(self.request) || (has(self.pinning) && self.pinning == 'Shared')", "request needs pinning: Shared")],
+    "Cpu": [
+        ("!has(dyn(self).request) || (has(self.pinning) && self.pinning == 'Shared')", "request needs pinning: Shared")
+    ],
     "Autoscaling": [_ordered("minReplicas", "maxReplicas")],
     "Step": [
         (
@@ -145,6 +147,8 @@ def _structural(source: Schema, models: Mapping[str, Schema], rules: Mapping[str
     if "anyOf" in source:
         options = [_structural(option, models, rules) for option in source["anyOf"] if option.get("type") != "null"]
         return _union(options) | _described(source)
+    if source.get("x-kubernetes-preserve-unknown-fields"):
+        return source
     schema = _described(source) | {key: source[key] for key in (*_KEPT, *_KEPT_FOR_MAPS) if key in source}
     if "const" in source:
         schema["enum"] = [source["const"]]

@@ -62,7 +62,7 @@ def _type(field: Schema) -> str:
     if "additionalProperties" in field:
         return f"map of {_type(field['additionalProperties'])}"
     if "type" not in field:
-        return "count or percentage"
+        return "count or percentage" if "%" in field["pattern"] else "quantity"
     low = f"{'above' if field.get('exclusiveMinimum') else 'from'} {field['minimum']:g}" if "minimum" in field else ""
     high = f"to {field['maximum']:g}" if "maximum" in field else ""
     return " ".join(filter(None, (field["type"], low, high)))

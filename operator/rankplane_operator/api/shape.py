@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from rankplane.contract.base import DnsLabel, Model, Name, ObjectName, Percent, Text, Uri
 from rankplane.contract.pod import Pinning
@@ -11,7 +11,28 @@ from rankplane.contract.sources import SecretRef
 
 _UNITS = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40}
 
-Bytes = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)$", max_length=16)]
+_BYTES = r"^([0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)|[1-9][0-9]{6,})$"
+_CORES = r"^([1-9][0-9]*m?|[0-9]*\.[0-9]*[1-9][0-9]*|[1-9][0-9]*\.0*)$"
+# A smaller bare number has surely lost its unit.
+_LEAST_BARE_BYTES = 10**6
+
+
+def _as_text(quantity: object) -> object:
+    """Kubernetes takes a quantity as a bare number too."""
+    return str(quantity) if type(quantity) in (int, float) else quantity
+
+
+_BYTES_SCHEMA = [
+    {"type": "integer", "minimum": _LEAST_BARE_BYTES},
+    {"type": "string", "pattern": _BYTES, "maxLength": 16},
+]
+# A CRD has no type for "text or a fraction".
+_CORES_SCHEMA = {"x-kubernetes-preserve-unknown-fields": True, "pattern": _CORES, "maxLength": 8}
+
+Bytes = Annotated[
+    str, Field(pattern=_BYTES, max_length=16), BeforeValidator(_as_text), WithJsonSchema({"anyOf": _BYTES_SCHEMA})
+]
+Cores = Annotated[str, Field(pattern=_CORES, max_length=8), BeforeValidator(_as_text), WithJsonSchema(_CORES_SCHEMA)]
 Replicas = Annotated[int, Field(ge=0, le=1000)]
 Labels = Annotated[dict[str, Annotated[str, Field(max_length=253)]], Field(max_length=32)]
 # Kubernetes' own types, which the API server checks when they reach a Deployment or a NetworkPolicy.
@@ -20,7 +41,7 @@ Passthrough = dict[str, Any]
 
 def byte_count(quantity: Bytes) -> int:
     number = quantity.rstrip("kKMGTi")
-    return int(float(number) * _UNITS[quantity.removeprefix(number)])
+    return int(float(number) * _UNITS.get(quantity.removeprefix(number), 1))
 
 
 class Cpu(Model):
@@ -28,8 +49,8 @@ class Cpu(Model):
     """Whole cores for each pod, and so its worker threads. 1 to 4 work best."""
     pinning: Pinning = "Preferred"
     """Required: a pod without exclusive cores is not ready. Preferred: it says so. Shared: none are asked for."""
-    request: Annotated[str, Field(pattern=r"^[1-9][0-9]*m$", max_length=8)] | None = None
-    """With Shared, the CPU to reserve, such as 100m. Without it, all of `cores`."""
+    request: Cores | None = None
+    """With Shared, the CPU to reserve, such as 100m or 0.5. Without it, all of `cores`."""
 
     @model_validator(mode="after")
     def _requests_only_shared_cores(self) -> Self:
@@ -47,7 +68,7 @@ class CacheVolume(Model):
     host_path: Annotated[str, Field(pattern=r"^/.+", max_length=1024)] | None = None
     """A folder that a node's pods share, so a new pod starts warm. It needs the privileged Pod Security level."""
     size_limit: Bytes | None = None
-    """The limit on the pod's own cache volume, when there is no hostPath."""
+    """The most that the cache may hold. Pods stay below it, and without hostPath it is also the volume's limit."""
 
 
 class NodeLatency(Model):

@@ -1,4 +1,4 @@
-"""The resources in a user's YAML files, read as `kubectl apply -f` would read them."""
+"""The resources in a user's YAML and JSON files, read as `kubectl apply -f` would read them."""
 
 import base64
 import os
@@ -18,6 +18,7 @@ from rankplane_operator.api.resources import KINDS, AnyResource, read_resource
 R = TypeVar("R")
 Key = tuple[str, str]
 """A resource's kind and name."""
+_SUFFIXES = (".yaml", ".yml", ".json")
 _SecretKey = Annotated[str, Field(pattern=r"^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$", max_length=253)]
 
 
@@ -71,7 +72,7 @@ def yaml_files(paths: Sequence[Path]) -> list[Path]:
     """As with kubectl, a folder's subfolders are left out."""
     files = []
     for path in paths:
-        inside = (each for each in path.glob("[!.]*") if each.suffix.lower() in (".yaml", ".yml") and each.is_file())
+        inside = (each for each in path.glob("[!.]*") if each.suffix.lower() in _SUFFIXES and each.is_file())
         files += sorted(inside) if path.is_dir() else [path]
     return files
 
@@ -101,6 +102,8 @@ def _without_lists(documents: list[Any]) -> Iterator[Any]:
 
 
 def _read(document: Any, path: Path) -> AnyResource | Secret | None:
+    if _is_for_another_tool(document, path):
+        return None
     if not isinstance(document, dict):
         raise InvalidError(f"{path}: a document is not a resource. Each needs apiVersion, kind, metadata and spec.")
     document = _without_nulls(document)
@@ -118,6 +121,15 @@ def _read(document: Any, path: Path) -> AnyResource | Secret | None:
     content = resource.model_dump(mode="json", exclude_unset=True)
     _anchor_uris(content["spec"], path.absolute().parent)
     return read_resource(content, label)
+
+
+def _is_for_another_tool(document: Any, path: Path) -> bool:
+    """A kustomize JSON patch, or JSON data that holds no resource."""
+    if not isinstance(document, list):
+        return False
+    keys = [each.keys() if isinstance(each, dict) else set() for each in document]
+    is_data = path.suffix.lower() == ".json" and not any("apiVersion" in each for each in keys)
+    return is_data or all({"op", "path"} <= each for each in keys)
 
 
 def _without_nulls(content: Any) -> Any:

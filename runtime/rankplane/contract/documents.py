@@ -3,6 +3,7 @@
 import re
 import typing
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from pydantic import BaseModel, ValidationError
 from rankplane.contract.errors import InvalidError, suggestion
 
 MAX_BYTES = 4 << 20
+MAX_DEPTH = 64
+MAX_ALIASED_VALUES = 1_000_000
 _MAX_PROBLEMS = 5
 _PASTED = {
     " *\t": "a tab, and YAML is indented with spaces",
@@ -46,7 +49,9 @@ def read_documents(path: Path, label: str = "") -> list[Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InvalidError(f"{label} is larger than the limit of {MAX_BYTES >> 20} MiB")
-        return [document for document in yaml.load_all(path.read_bytes(), _Loader) if document is not None]
+        content = path.read_bytes()
+        _check_limits(content)
+        return [document for document in yaml.load_all(content, _Loader) if document is not None]
     except OSError as error:
         raise InvalidError(f"{label} cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -54,6 +59,45 @@ def read_documents(path: Path, label: str = "") -> list[Any]:
         raise InvalidError(f"{label}{line}: {error.problem}{_likely_cause(path)}") from None
     except yaml.YAMLError as error:
         raise InvalidError(f"{label} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+    except (ValueError, KeyError):
+        raise InvalidError(f"{label} has a value that does not fit its type, such as 0x_. Put it in quotes.") from None
+
+
+@dataclass
+class _Extent:
+    """Of a value with its aliases written out."""
+
+    values: int = 1
+    depth: int = 0
+
+
+def _check_limits(content: bytes) -> None:
+    """On the parser's events, before anything is built or walked."""
+    anchored: dict[str, _Extent] = {}
+    enclosing: list[_Extent] = []
+    aliased = 0
+    for event in yaml.parse(content, yaml.CSafeLoader):
+        extent, problem = _Extent(depth=isinstance(event, yaml.CollectionStartEvent)), ""
+        if isinstance(event, yaml.AliasEvent):
+            extent = anchored.get(event.anchor or "", extent)
+            aliased += extent.values
+            if any(extent is outer for outer in enclosing):
+                problem = f"the alias *{event.anchor} is inside its own anchor"
+            elif aliased > MAX_ALIASED_VALUES:
+                problem = f"its aliases stand for more than the limit of {MAX_ALIASED_VALUES:,} values"
+        elif isinstance(event, yaml.NodeEvent) and event.anchor:
+            anchored[event.anchor] = extent
+        elif isinstance(event, yaml.CollectionEndEvent):
+            extent = enclosing.pop()
+        if len(enclosing) + extent.depth > MAX_DEPTH:
+            problem = problem or f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        if isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append(extent)
+        elif enclosing:
+            enclosing[-1].values += extent.values
+            enclosing[-1].depth = max(enclosing[-1].depth, extent.depth + 1)
 
 
 def _likely_cause(path: Path) -> str:
@@ -90,6 +134,8 @@ def describe_problems(model: type[BaseModel], error: ValidationError) -> list[st
         location, cause = problem["loc"], problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             cause = f"unknown field.{suggestion(str(location[-1]), _fields_at(model, location[:-1]))}"
+        elif problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+            cause += ". Put it in quotes, or YAML reads it as a number or as true or false"
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
         problems.append(f"{path}: {cause}" if path else cause)
     return problems

@@ -1,8 +1,9 @@
 """features.yaml as its author writes it, and the checks that need neither a model nor any data."""
 
 import graphlib
+import hashlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,6 +14,7 @@ from rankplane.compiler.features.operators import OPERATORS, Feature, Vocabulary
 from rankplane.contract.base import Model, Text
 from rankplane.contract.documents import read_documents, validate
 from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.contract.spelling import Expected, refuse_misread
 from rankplane.engine.features.kinds import DECLARABLE, ValueType, coerce
 
 FILE_NAME = "features.yaml"
@@ -99,10 +101,24 @@ def read_features(path: Path) -> FeatureFile:
     documents = read_documents(path, path.name)
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise InvalidError(f"{path.name} should be one YAML document with `version` and `features`")
+    if not _is_in_a_bundle(path):
+        refuse_misread(path.read_bytes(), path.name, _expected_at)
     content = documents[0]
     if isinstance(content.get("features"), list):
         content["features"] = [_read_feature(each, number, path) for number, each in enumerate(content["features"], 1)]
     return validate(FeatureFile, content, path.name)
+
+
+def _is_in_a_bundle(path: Path) -> bool:
+    """A built bundle keeps the values that it was built with, however they were spelled."""
+    manifest = path.with_name("manifest.json")
+    return manifest.is_file() and hashlib.sha256(path.read_bytes()).hexdigest().encode() in manifest.read_bytes()
+
+
+def _expected_at(key: str, siblings: Mapping[str, str]) -> Expected:
+    if key == "default" and "type" in siblings:
+        return "text" if siblings["type"].replace(" ", "") in ("string", "list<string>") else "number"
+    return "either" if key == "default" else "text" if key in ("values", "version") else "number"
 
 
 def _read_feature(content: Any, number: int, path: Path) -> Any:
