@@ -52,15 +52,15 @@ def ranker(tmp_path_factory):
 
 @pytest.mark.parametrize("shares", [{"shadow": 100}, {"canary": 50}], ids=["shadow", "canary"])
 def test_a_model_that_is_3_percent_off_passes(ranker, shares):
-    assert ranker.judged(ranker.release(main=1.03), **shares).reason == "passes every gate"
+    assert ranker.judged(ranker.release(main=1.03), **shares).verdict == "Pass"
 
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ({"main": 1.5}, "predicts 1.50× the mean of the stable release for ctr.ctr in"),
-        ({"light": 0.5}, "predicts 0.50× the mean of the stable release for ctr.ctr.light"),
-        ({"score": "0.117 + 0 * ctr.score"}, "gives every candidate the same score"),
+        ({"main": 1.5}, "predicts 1.50× the mean of the stable release for ctr.score in"),
+        ({"light": 0.5}, "predicts 0.50× the mean of the stable release for the light model's ctr.score"),
+        ({"score": "0.117 + 0 * ctr.score"}, "gives every candidate the same final score"),
         ({"key": "new:{request.user_id}"}, 'has feature "x1" of node ctr for 0% of rows, against 100%'),
     ],
 )

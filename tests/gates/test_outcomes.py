@@ -60,7 +60,8 @@ def test_missing_feedback_is_shown_but_holds_nothing():
         ledger.record(answer(NEW if user % 2 else OLD, str(user)))
     judgement = judge_step(ALL, reported(ledger), CANARY)
     waiting = {reading.name for reading in judgement.readings if reading.verdict == "NotEnoughEvidence"}
-    assert (judgement.verdict, waiting) == ("Pass", {"outcomeRateDrop", "valueDrop", "calibrationError"})
+    assert judgement.verdict == "Pass"
+    assert waiting == {"outcomeRateDrop", "valueDrop", "calibrationError", "orderAgreement", "lossIncrease"}
 
 
 def test_a_few_impressions_without_a_click_veto_nothing():

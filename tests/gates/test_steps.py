@@ -5,7 +5,7 @@ import pytest
 
 from rankplane_operator.api.gates import Gates
 from rankplane_operator.rollout.gates import Trial, judge_step
-from tests.support.trial import CANDIDATE, NEW, OLD, STABLE, answer, ledger_for, release, reported
+from tests.support.trial import CANDIDATE, NEW, OLD, STABLE, answer, ledger_for, reading, release, reported
 
 GATES = Gates(min_requests=100)
 SHADOW = Trial(STABLE, CANDIDATE, NEW, attempt=1, step_epoch=1, canary=0)
@@ -38,10 +38,6 @@ def unchanged(number, scores):
     return {}
 
 
-def reading(judgement, name):
-    return next(reading for reading in judgement.readings if reading.name == name)
-
-
 FAULTS = {
     "meanScoreRatio": lambda number, scores: {"scores": scores * 0.5},
     "scoreSpreadRatio": lambda number, scores: {"scores": np.full_like(scores, scores.mean())},
@@ -55,8 +51,10 @@ FAULTS = {
 @pytest.mark.parametrize(("trial", "serve"), [(SHADOW, shadowed), (CANARY, canaried)], ids=["shadow", "canary"])
 class TestEitherStep:
     def test_a_retrained_model_passes(self, trial, serve):
-        judgement = judge_step(GATES, serve(lambda number, scores: {"scores": scores[::-1] * 1.03}), trial)
-        assert {reading.verdict for reading in judgement.readings} == {judgement.verdict} == {"Pass"}
+        judgement = judge_step(GATES, serve(lambda number, scores: {"scores": scores**1.01 * 1.03}), trial)
+        assert (
+            {each.verdict for each in judgement.readings if each.value is not None} == {judgement.verdict} == {"Pass"}
+        )
 
     @pytest.mark.parametrize("gate", FAULTS)
     def test_each_fault_fails_its_own_gate(self, trial, serve, gate):
@@ -122,7 +120,8 @@ def test_a_bad_light_model_fails_shadow_and_an_output_that_only_one_release_has_
 
     old = with_outputs(1, "ctr.old")
     assert judge_step(GATES, shadowed(with_outputs(1, "cvr.new"), baseline=old), SHADOW).verdict == "Pass"
-    assert "for ctr.score.light" in judge_step(GATES, shadowed(with_outputs(3, "cvr.new"), baseline=old), SHADOW).reason
+    reason = judge_step(GATES, shadowed(with_outputs(3, "cvr.new"), baseline=old), SHADOW).reason
+    assert "for the light model's ctr.score" in reason
 
 
 def test_a_very_heavy_and_unusual_user_does_not_fail_a_canary():
@@ -178,8 +177,8 @@ def test_a_canary_of_everyone_is_judged_by_the_absolute_gates():
 @pytest.mark.parametrize(
     ("feed", "search", "reason"),
     [
-        (2, 1, "passes every gate"),
-        (2, 2, "passes every gate"),
+        (2, 1, "fails no gate, and was not judged on lossIncrease"),
+        (2, 2, "fails no gate, and was not judged on lossIncrease"),
         (1, 2, "has 0 of the 100 shadow requests needed in scene search"),
     ],
 )

@@ -31,7 +31,7 @@ def plan(scores=(0.1, 0.3), output="ctr.score", requests=80, **status):
     for user in range(requests):
         group = "plan" if user % 2 else ""
         served = answer(OLD, str(user), scores, experiment=group)
-        served.predictions = {output: served.predictions["score"]}
+        served.predictions = {output: served.predictions["score"], "ctr.twin": served.predictions["score"]}
         ledger.record(served)
         ledger.record_outcome(outcome(OLD, str(user), scores, [0, 1], experiment=group, prediction=output))
     evidence = reported(ledger)
@@ -52,7 +52,7 @@ def test_users_text_stays_text_and_the_page_loads_nothing():
     assert parsed.text.count(AWKWARD) >= 4
 
 
-@pytest.mark.parametrize("scores", [(0, 0), (0.5, 0.5), (-3, 1e9), (1e-30, 0)])
+@pytest.mark.parametrize("scores", [(0, 0), (0.5, 0.5), (3, 1e9), (1e-30, 0)])
 def test_odd_scores_are_drawn_with_finite_points(scores):
     page = experiment_page("shop", plan(scores)).html()
     assert page.count("<svg") == 2

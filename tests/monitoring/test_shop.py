@@ -19,11 +19,13 @@ PARTS = {"Timeline", "Gates", "Score distributions", "Calibration", "Mean run ti
 
 
 class Shoppers:
-    def __init__(self, up, channel):
+    """Their requests go to one replica, and their feedback to the other."""
+
+    def __init__(self, up, channel, other):
         self.up, self.shop, self.random, self.visits = up, Shop(), np.random.default_rng(0), 0
         self.requests = cycle(self.shop.requests(2000))
         self.rank = channel.unary_unary("/rankplane.v1.Ranker/Rank", response_deserializer=RankResponse.FromString)
-        self.feedback = channel.unary_unary("/rankplane.v1.Ranker/Feedback")
+        self.feedback = other.unary_unary("/rankplane.v1.Ranker/Feedback")
 
     def visit(self, count=50):
         outcomes = []
@@ -34,7 +36,7 @@ class Shoppers:
             outcomes.append(self.shop.outcome(request, response, self.random))
         self.feedback(FeedbackRequest(outcomes=outcomes).SerializeToString(), timeout=CALL_SECONDS)
 
-    def try_out(self, bundle, **gates):
+    def try_out(self, bundle, steps=({"shadow": 100}, {"canary": 50, "hold": "1h"}), **gates):
         """The history's entry for a rollout that only a gate can end."""
 
         def ended():
@@ -42,8 +44,7 @@ class Shoppers:
             return [entry for entry in self.up.site.service("shop").status.history if bundle in entry.name]
 
         with self.up.editing() as service:
-            steps = [{"shadow": 100}, {"canary": 50, "hold": "1h"}]
-            service["spec"]["rollout"] = {"steps": steps, "gates": {"minRequests": 100, **gates}}
+            service["spec"]["rollout"] = {"steps": list(steps), "gates": {"minRequests": 100, **gates}}
             service["spec"]["scenes"][0]["nodes"][-1]["model"]["bundle"] = bundle
         return eventually(ended, f"the rollout of {bundle} to end")[0]
 
@@ -54,12 +55,14 @@ def up(tmp_path_factory):
     up = Up(folder).with_example().with_example("experiment")
     with up.editing("recent-items", "ExperimentPlan") as plan:
         plan["spec"] |= {"quota": {}, "gates": {}}
+    with up.editing() as service:
+        service["spec"]["replicas"] = 2
     prometheus = Prometheus(folder / "prometheus", labels={"service": "shop"})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(ADDRESS_VARIABLE, prometheus.url)
         up.start()
     with up:
-        up.wait_for_phase("Ready")
+        up.wait_for(lambda status: status.phase == "Ready" and status.ready_replicas == 2, "two replicas")
         prometheus.targets = [urlsplit(pod.metrics_url).netloc for pod in up.endpoints()]
         with prometheus:
             yield up
@@ -67,13 +70,16 @@ def up(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shoppers(up):
-    with grpc.insecure_channel(f"127.0.0.1:{up.port}") as channel:
-        yield Shoppers(up, channel)
+    with (
+        grpc.insecure_channel(f"127.0.0.1:{up.port}") as channel,
+        grpc.insecure_channel(f"127.0.0.1:{up.port + 1}") as other,
+    ):
+        yield Shoppers(up, channel, other)
 
 
 @pytest.fixture(scope="module")
 def backwards(shoppers):
-    return shoppers.try_out("ctr-backwards", maxOutcomeRateDrop=0.05)
+    return shoppers.try_out("ctr-backwards", maxOutcomeRateDrop=0.05, minOrderAgreement=-1, maxLossIncrease=10)
 
 
 def verdicts(entry):
@@ -110,6 +116,12 @@ def test_the_report_of_an_experiment_has_every_part(up, shoppers, tmp_path):
 
 def test_a_report_of_an_unknown_release_names_the_known_ones(up, backwards):
     assert backwards.release in up.run("report", "--release", "nothing", check=False).stderr
+
+
+def test_feedback_that_reaches_another_pod_stops_a_worse_model_in_shadow(shoppers):
+    entry = shoppers.try_out("ctr-light", [{"shadow": 100, "pods": 1}], minOrderAgreement=-1, minImpressions=10**6)
+    assert [name for name, verdict in verdicts(entry).items() if verdict == "Fail"] == ["lossIncrease"]
+    assert re.search(r"has a log loss [\d.]+% above .* feedback joined for .* No user saw it", entry.message)
 
 
 def test_a_users_own_query_about_the_candidate_rolls_it_back(shoppers):

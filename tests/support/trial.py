@@ -13,11 +13,13 @@ from rankplane.telemetry.ledger import Ledger
 FEATURES = ("price", "city")
 
 
-def release(**digits):
+def release(score=None, **digits):
     """One scene for each keyword, whose model has a digest made of that digit."""
     return Release(
         format=1,
-        scenes=[{"name": scene, "nodes": [{"name": "ctr", "model": {"bundle": scene}}]} for scene in digits],
+        scenes=[
+            {"name": scene, "nodes": [{"name": "ctr", "model": {"bundle": scene}}], "score": score} for scene in digits
+        ],
         bundles={scene: {"uri": "/models", "sha256": str(digit) * 64} for scene, digit in digits.items()},
     )
 
@@ -59,6 +61,10 @@ def outcome(release=OLD, user="u", predicted=(0.1, 0.3), observed=(0, 1), *, epo
     )
     fields = {"provenance": served, "prediction": "ctr.score"} | fields
     return Outcome(predicted=list(predicted), observed=list(observed), **fields)
+
+
+def reading(judgement, name):
+    return next(reading for reading in judgement.readings if reading.name == name)
 
 
 def reported(*ledgers):

@@ -148,6 +148,7 @@ def test_callers_cannot_grow_the_evidence_with_made_up_names():
         ({"predicted": [np.nan, 1]}, "predicted"),
         ({"observed": [2, np.nan]}, "observed"),
         ({"predicted": [0.5] * (MAX_SHOWN + 1), "observed": [0] * (MAX_SHOWN + 1)}, "predicted has over"),
+        ({"positions": [0]}, "positions has 1 entries and observed has 2"),
         ({"value": np.inf}, "value"),
     ],
 )

@@ -406,7 +406,8 @@ spec:
                         description: 'The highest ratio allowed. Default: 1.25.'
                         type: number
                         minimum: 1
-                    description: Limits on the mean of the score and of each model output, as a ratio to the baseline's.
+                    description: Limits on the mean of the score and of each model output that has a scale, as a ratio to
+                      the baseline's.
                   minScoreSpreadRatio:
                     description: 'The least that scores may differ within a request, as a ratio to the baseline''s. It catches
                       constant scores. Default: 0.25.'
@@ -418,6 +419,22 @@ spec:
                     minimum: 0
                     maximum: 1
                     description: The largest gap between the two cumulative score distributions, in shadow. Off unless set.
+                  minOrderAgreement:
+                    description: 'The least Spearman correlation with the stable release within a request, in shadow. -1 turns
+                      it off. Default: 0.5.'
+                    type: number
+                    minimum: -1
+                    maximum: 1
+                  maxLossIncrease:
+                    description: 'The largest relative rise in loss on the shadow requests'' impressions. Needs Feedback,
+                      and only vetoes. Default: 0.01.'
+                    type: number
+                    minimum: 0
+                  minImpressions:
+                    type: integer
+                    minimum: 1
+                    description: Shadow steps also wait until feedback on this many impressions has been joined. Off unless
+                      set.
                   maxLatencyRatio:
                     description: 'The limit on typical run time, as a ratio to the baseline''s, without the queue that both
                       share. Default: 1.5.'
@@ -690,7 +707,7 @@ spec:
                       type: string
                       maxLength: 256
                     samples:
-                      description: The requests behind the value.
+                      description: The requests behind the value, or for a loss the impressions.
                       type: integer
                     message:
                       description: The reading in words.
@@ -699,6 +716,11 @@ spec:
                     vetoOnly:
                       description: The gate can fail the step, but the step does not wait for it to pass.
                       type: boolean
+                    note:
+                      description: A few words to show beside the value, such as how much feedback was joined, or why there
+                        is no value.
+                      type: string
+                      maxLength: 256
               summary:
                 description: What `rankplane report` draws.
                 type: object
@@ -825,6 +847,115 @@ spec:
                         candidate:
                           type: number
                           description: Of the new release or the experiment.
+                  ranks:
+                    description: Old rank against new rank in shadow, for the predictions that agree least.
+                    type: array
+                    maxItems: 2
+                    items:
+                      type: object
+                      required:
+                      - name
+                      - agreement
+                      - perMille
+                      properties:
+                        name:
+                          description: The scene, followed by the prediction.
+                          type: string
+                          maxLength: 256
+                        agreement:
+                          description: Spearman's correlation within a request, averaged.
+                          type: number
+                        topOverlap:
+                          type: number
+                          description: The share of the top ten that both releases have, in requests with more candidates
+                            than that.
+                        perMille:
+                          description: The candidates in each tenth of the new order, for each tenth of the old order. The
+                            best come first.
+                          type: array
+                          maxItems: 100
+                          items:
+                            type: integer
+                  moves:
+                    description: The shadow requests whose order changed most.
+                    type: array
+                    maxItems: 5
+                    items:
+                      type: object
+                      required:
+                      - scene
+                      - requestId
+                      - candidates
+                      - agreement
+                      - firstFellTo
+                      - firstRoseFrom
+                      properties:
+                        scene:
+                          description: The request's scene.
+                          type: string
+                          maxLength: 256
+                        requestId:
+                          description: Its id.
+                          type: string
+                          maxLength: 256
+                        candidates:
+                          description: The candidates that both releases scored.
+                          type: integer
+                        agreement:
+                          description: Spearman's correlation between the two releases' scores.
+                          type: number
+                        firstFellTo:
+                          description: The new place, from 1, of the candidate that the stable release puts first.
+                          type: integer
+                        firstRoseFrom:
+                          description: The old place of the candidate that the new release puts first.
+                          type: integer
+                  losses:
+                    description: The loss difference over time.
+                    type: array
+                    maxItems: 2
+                    items:
+                      type: object
+                      required:
+                      - name
+                      - loss
+                      - seconds
+                      - impressions
+                      - increase
+                      - cumulative
+                      properties:
+                        name:
+                          description: The scene, followed by the prediction.
+                          type: string
+                          maxLength: 256
+                        loss:
+                          description: Which loss it is.
+                          type: string
+                          maxLength: 256
+                        seconds:
+                          description: When each period began, after the first request.
+                          type: array
+                          maxItems: 32
+                          items:
+                            type: number
+                        impressions:
+                          description: The paired impressions until the end of each period.
+                          type: array
+                          maxItems: 32
+                          items:
+                            type: number
+                        increase:
+                          description: The relative rise in loss in each period.
+                          type: array
+                          maxItems: 32
+                          items:
+                            type: number
+                        cumulative:
+                          description: The same over all periods so far.
+                          type: array
+                          maxItems: 32
+                          items:
+                            type: number
               startedAt:
                 type: string
                 format: date-time

@@ -771,7 +771,8 @@ spec:
                             description: 'The highest ratio allowed. Default: 1.25.'
                             type: number
                             minimum: 1
-                        description: Limits on the mean of the score and of each model output, as a ratio to the baseline's.
+                        description: Limits on the mean of the score and of each model output that has a scale, as a ratio
+                          to the baseline's.
                       minScoreSpreadRatio:
                         description: 'The least that scores may differ within a request, as a ratio to the baseline''s. It
                           catches constant scores. Default: 0.25.'
@@ -783,6 +784,22 @@ spec:
                         minimum: 0
                         maximum: 1
                         description: The largest gap between the two cumulative score distributions, in shadow. Off unless
+                          set.
+                      minOrderAgreement:
+                        description: 'The least Spearman correlation with the stable release within a request, in shadow.
+                          -1 turns it off. Default: 0.5.'
+                        type: number
+                        minimum: -1
+                        maximum: 1
+                      maxLossIncrease:
+                        description: 'The largest relative rise in loss on the shadow requests'' impressions. Needs Feedback,
+                          and only vetoes. Default: 0.01.'
+                        type: number
+                        minimum: 0
+                      minImpressions:
+                        type: integer
+                        minimum: 1
+                        description: Shadow steps also wait until feedback on this many impressions has been joined. Off unless
                           set.
                       maxLatencyRatio:
                         description: 'The limit on typical run time, as a ratio to the baseline''s, without the queue that
@@ -1654,7 +1671,7 @@ spec:
                           type: string
                           maxLength: 256
                         samples:
-                          description: The requests behind the value.
+                          description: The requests behind the value, or for a loss the impressions.
                           type: integer
                         message:
                           description: The reading in words.
@@ -1663,6 +1680,11 @@ spec:
                         vetoOnly:
                           description: The gate can fail the step, but the step does not wait for it to pass.
                           type: boolean
+                        note:
+                          description: A few words to show beside the value, such as how much feedback was joined, or why
+                            there is no value.
+                          type: string
+                          maxLength: 256
                   readAt:
                     type: string
                     format: date-time
@@ -1922,7 +1944,7 @@ spec:
                             type: string
                             maxLength: 256
                           samples:
-                            description: The requests behind the value.
+                            description: The requests behind the value, or for a loss the impressions.
                             type: integer
                           message:
                             description: The reading in words.
@@ -1931,6 +1953,11 @@ spec:
                           vetoOnly:
                             description: The gate can fail the step, but the step does not wait for it to pass.
                             type: boolean
+                          note:
+                            description: A few words to show beside the value, such as how much feedback was joined, or why
+                              there is no value.
+                            type: string
+                            maxLength: 256
                     seconds:
                       description: The time that download, verify, load and warmup took on the slowest pod.
                       type: object

@@ -128,5 +128,6 @@ class Shop:
             predicted=np.array(response.predictions[prediction].values)[shown].tolist(),
             observed=clicked.astype(float).tolist(),
             request_id=request.request_id,
+            positions=shown.tolist(),
             value=self.price[np.array(request.item_ids)[shown][clicked]].sum(),
         )

@@ -42,11 +42,17 @@ class Gates(Model):
     min_requests: Annotated[int, Field(ge=1)] = 500
     """The requests that each side must answer in a step before a gate can pass. A clear breach fails sooner."""
     mean_score_ratio: ScoreRatio = ScoreRatio()
-    """Limits on the mean of the score and of each model output, as a ratio to the baseline's."""
+    """Limits on the mean of the score and of each model output that has a scale, as a ratio to the baseline's."""
     min_score_spread_ratio: Share = 0.25
     """The least that scores may differ within a request, as a ratio to the baseline's. It catches constant scores."""
     max_score_distance: Share | None = None
     """The largest gap between the two cumulative score distributions, in shadow. Off unless set."""
+    min_order_agreement: Annotated[float, Field(ge=-1, le=1)] = 0.5
+    """The least Spearman correlation with the stable release within a request, in shadow. -1 turns it off."""
+    max_loss_increase: Annotated[float, Field(ge=0)] = 0.01
+    """The largest relative rise in loss on the shadow requests' impressions. Needs Feedback, and only vetoes."""
+    min_impressions: Annotated[int, Field(ge=1)] | None = None
+    """Shadow steps also wait until feedback on this many impressions has been joined. Off unless set."""
     max_latency_ratio: Annotated[float, Field(ge=1)] = 1.5
     """The limit on typical run time, as a ratio to the baseline's, without the queue that both share."""
     max_missed_deadline_increase: Share = 0.02
@@ -93,11 +99,13 @@ class GateReading(Model):
     limit: Label
     """What is allowed."""
     samples: int
-    """The requests behind the value."""
+    """The requests behind the value, or for a loss the impressions."""
     message: Annotated[str, Field(max_length=1024)]
     """The reading in words."""
     veto_only: bool = False
     """The gate can fail the step, but the step does not wait for it to pass."""
+    note: Label = ""
+    """A few words to show beside the value, such as how much feedback was joined, or why there is no value."""
 
 
 Points = Annotated[list[float], Field(max_length=32)]
@@ -139,6 +147,47 @@ class CalibrationCurves(Model):
     """Of the new release or the experiment."""
 
 
+class RankGrid(Model):
+    name: Label
+    """The scene, followed by the prediction."""
+    agreement: float
+    """Spearman's correlation within a request, averaged."""
+    top_overlap: float | None = None
+    """The share of the top ten that both releases have, in requests with more candidates than that."""
+    per_mille: Annotated[list[int], Field(max_length=100)]
+    """The candidates in each tenth of the new order, for each tenth of the old order. The best come first."""
+
+
+class Move(Model):
+    scene: Label
+    """The request's scene."""
+    request_id: Label
+    """Its id."""
+    candidates: int
+    """The candidates that both releases scored."""
+    agreement: float
+    """Spearman's correlation between the two releases' scores."""
+    first_fell_to: int
+    """The new place, from 1, of the candidate that the stable release puts first."""
+    first_rose_from: int
+    """The old place of the candidate that the new release puts first."""
+
+
+class LossTrend(Model):
+    name: Label
+    """The scene, followed by the prediction."""
+    loss: Label
+    """Which loss it is."""
+    seconds: Points
+    """When each period began, after the first request."""
+    impressions: Points
+    """The paired impressions until the end of each period."""
+    increase: Points
+    """The relative rise in loss in each period."""
+    cumulative: Points
+    """The same over all periods so far."""
+
+
 class Summary(Model):
     """A few kilobytes of the evidence, from which `rankplane report` draws its charts."""
 
@@ -152,6 +201,12 @@ class Summary(Model):
     """The mean run time of the slowest nodes."""
     coverage: Annotated[list[Pair], Field(max_length=12)] = []
     """The share of values present, for the features that lost most or have least."""
+    ranks: Annotated[list[RankGrid], Field(max_length=2)] = []
+    """Old rank against new rank in shadow, for the predictions that agree least."""
+    moves: Annotated[list[Move], Field(max_length=5)] = []
+    """The shadow requests whose order changed most."""
+    losses: Annotated[list[LossTrend], Field(max_length=2)] = []
+    """The loss difference over time."""
 
 
 class OutcomeRate(Model):

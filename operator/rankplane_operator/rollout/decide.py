@@ -3,6 +3,7 @@
 from rankplane_operator.rollout.experiments.admission import run_experiments
 from rankplane_operator.rollout.release.choice import choose_release, why_held
 from rankplane_operator.rollout.release.commands import obey_commands
+from rankplane_operator.rollout.release.feedback import route_feedback
 from rankplane_operator.rollout.release.judging import judge_rollout
 from rankplane_operator.rollout.release.lifecycle import free_towers
 from rankplane_operator.rollout.release.snapshots import change_snapshot
@@ -45,6 +46,7 @@ def advance(observed: Observed, now: float) -> tuple[ReconcileState, Findings]:
     state, snapshot = change_snapshot(state)
     state = choose_release(state, target.release)
     state, progress = advance_rollout(state)
+    state = route_feedback(state)
     state, plans = run_experiments(state)
     state = _with_epoch(state)
     return state, Findings(target.release, why_held(state, target), snapshot, progress, plans)

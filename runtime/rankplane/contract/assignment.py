@@ -83,3 +83,5 @@ class Assignment(Model):
     """A candidate or experiment whose bundle needs another feature version is refused. None accepts any."""
     embedding_updates: EmbeddingUpdates | None = None
     dump: Dump | None = None
+    feedback_targets: list[str] = []
+    """The other rankers that have run the candidate in shadow, and so wait for feedback, as host:port."""

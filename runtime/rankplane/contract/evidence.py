@@ -26,12 +26,31 @@ REQUESTS, ERRORS, MISSED, DEGRADED = "requests", "errors", "missed", "degraded"
 WHOLE, LOG_RUN, NON_FINITE = "whole", "logRun", "nonFinite"
 # For each prediction, a request's mean size and its standard deviation:
 SCORED, SIZE, SPREAD = "scored", "size", "spread"
+# And the shares of its values that no probability could have:
+NEGATIVE, ABOVE_ONE = "negative", "aboveOne"
 # For each model node, and for each `<node>/<feature>` the share of a request's rows that took the default:
 MEASURED, MISSING = "measured", "missing"
 # For each prediction that gets feedback. The last three are also histograms, over the predicted rate.
 OUTCOMES, VALUE, SHOWN, PREDICTED, OBSERVED = "outcomes", "value", "shown", "predicted", "observed"
 # Histograms only: of total seconds, and of each prediction's size.
 LATENCY, SCORES = "latency", "scores"
+
+# The series of shadow pairs. PAIRS counts the requests that both releases answered whole.
+PAIRS = "pairs"
+# For each prediction, over the requests in which stable has an order, and over those with more than TOP candidates:
+ORDERED, AGREEMENT, LONG, TOP_OVERLAP = "ordered", "agreement", "long", "topOverlap"
+TOP = 10
+# A histogram of candidates by old and new rank, each in RANK_RANGES ranges from the best: RANK_RANGES * old + new.
+RANKS, RANK_RANGES = "ranks", 10
+# Pairs that were kept for their feedback, and why others were not, or their feedback could not be used:
+KEPT, NO_REQUEST_ID, NO_ROOM, NO_POSITIONS, WRONG_POSITIONS = "kept", "noId", "noRoom", "noPositions", "wrongPositions"
+# For each prediction, over the requests whose feedback was joined. EXPECTED sums what stable predicted.
+JOINED, IMPRESSIONS, POSITIVES, EXPECTED = "joined", "impressions", "positives", "expected"
+OLD_LOG_LOSS, NEW_LOG_LOSS = "oldLogLoss", "newLogLoss"
+# Over those that had both outcomes, the share of their pairs of a positive and a negative that is in the wrong order:
+MIXED, OLD_MISORDERED, NEW_MISORDERED = "mixed", "oldMisordered", "newMisordered"
+# These are also histograms, over the start of the period in which the request was served, in Unix milliseconds.
+TRENDS = (IMPRESSIONS, OLD_LOG_LOSS, NEW_LOG_LOSS, OLD_MISORDERED, NEW_MISORDERED)
 
 # A histogram's bin is the exponent and first two mantissa bits of a float32: four bins to a doubling, at any scale.
 BINS = 1024
@@ -68,6 +87,8 @@ class Tally(Tolerant):
     """Summed over the whole answers."""
     features: list[str] = []
     """On the baseline's side, every `<node>/<feature>` that was measured."""
+    kinds: dict[str, str] = {}
+    """The OutputKind of each prediction that model.yaml declares one for."""
 
     @staticmethod
     def pack(sums: ArrayLike) -> str:
@@ -75,6 +96,27 @@ class Tally(Tolerant):
 
     def unpack(self) -> NDArray[np.float32]:
         return np.frombuffer(base64.b64decode(self.sums), WIRE_FLOAT).reshape(-1, CELLS)
+
+
+class MovedRequest(Tolerant):
+    """A shadow request whose order the candidate changed much."""
+
+    request_id: str
+    candidates: int
+    agreement: float
+    first_fell_to: int
+    """The new place, from 1, of the candidate that stable puts first."""
+    first_rose_from: int
+    """The old place of the new first."""
+
+    @property
+    def calmness(self) -> tuple[bool, float, int]:
+        return self.calmness_of(self.candidates, self.agreement)
+
+    @staticmethod
+    def calmness_of(candidates: int, agreement: float) -> tuple[bool, float, int]:
+        """Lowest for the request that moved most. Reversing a handful of candidates says little, so those come last."""
+        return candidates < 5, agreement, -candidates
 
 
 class Evidence(Tolerant):
@@ -90,3 +132,6 @@ class Evidence(Tolerant):
     """Both sides answered the same requests, as they do in shadow."""
     baseline: Tally = Tally()
     candidate: Tally = Tally()
+    pairs: Tally | None = None
+    """In shadow, the sums that take both answers at once. None from a pod that is too old to keep them."""
+    moved: list[MovedRequest] = []

@@ -103,3 +103,5 @@ class Report(Reported):
     memory_bytes: int = 0
     memory_limit_bytes: int = 0
     evidence: list[Evidence] = []
+    feedback_port: int = 0
+    """Where other rankers can share feedback with this one. 0 from a pod that is too old for `feedback_targets`."""

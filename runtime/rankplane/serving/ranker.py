@@ -1,4 +1,4 @@
-"""The ranker: its parts put together, and the Embedding and Feedback calls."""
+"""The ranker: its parts put together, and the Embedding call."""
 
 import asyncio
 import time
@@ -9,36 +9,35 @@ import pyarrow as pa
 
 from rankplane.contract.assignment import Assignment
 from rankplane.contract.buckets import experiment_bucket
-from rankplane.contract.errors import RankplaneError, RequestError, UnavailableError, concerning
+from rankplane.contract.errors import RankplaneError, RequestError, UnavailableError
 from rankplane.contract.evidence import Evidence
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.ranker_pb2 import (
     EmbeddingRequest,
     EmbeddingResponse,
     FeedbackRequest,
-    FeedbackResponse,
     Provenance,
     RankRequest,
 )
 from rankplane.contract.report import ExperimentLoad, Report
 from rankplane.engine.admission.dispatch import Dispatcher
 from rankplane.engine.engine import Engine
-from rankplane.engine.request import MAX_MESSAGE_BYTES, MAX_OUTCOMES, check_limit, check_request
+from rankplane.engine.request import MAX_MESSAGE_BYTES, check_request
 from rankplane.engine.workers import Tier, Workers
 from rankplane.pod import machine
 from rankplane.pod.peers import Peers
 from rankplane.serving.calls import Call, deadline_of, unary
 from rankplane.serving.connections import Connections
+from rankplane.serving.feedback import Feedback
+from rankplane.serving.feedback_relay import METHOD as SHARED_FEEDBACK
+from rankplane.serving.feedback_relay import FeedbackRelay
 from rankplane.serving.forwarding import SERVICE, Forwarder
 from rankplane.serving.loader import Loader
 from rankplane.serving.ranking import Ranking
 from rankplane.serving.reconciler import RankerReconciler
 from rankplane.serving.recorder import Recorder
 from rankplane.telemetry.metrics import Metrics
-from rankplane.telemetry.outcomes import check_outcome
 from rankplane.telemetry.state import overload_families
-
-_OUTCOMES_A_TURN = 16
 
 
 class Ranker:
@@ -53,6 +52,9 @@ class Ranker:
         self._forwarder = Forwarder(self._peers)
         connections = Connections(settings.secrets, self._peers)
         self._recorder = Recorder(settings, Metrics(self.report, connections.cache_counts))
+        self._port, self._relay = settings.port, FeedbackRelay(settings.tls)
+        self._feedback = Feedback(self._recorder, self._relay)
+        self._recorder.metrics.sources.append(self._relay.metrics)
         self._loader = Loader(settings, self._engine, connections, self._recorder.recent)
         self.reconciler = RankerReconciler(settings, self._loader, connections)
         self._dispatcher = dispatcher = Dispatcher(self._engine)
@@ -72,18 +74,21 @@ class Ranker:
         return {
             "Rank": unary(RankRequest, self._ranking.rank, refused),
             "Embedding": unary(EmbeddingRequest, self._embedding, refused),
-            "Feedback": unary(FeedbackRequest, self._feedback, refused),
+            "Feedback": unary(FeedbackRequest, self._feedback.receive, refused),
+            SHARED_FEEDBACK: unary(FeedbackRequest, self._feedback.receive_shared, refused),
         }
 
     def assign(self, assignment: Assignment) -> None:
         self.reconciler.assign(assignment)
         self._recorder.follow(assignment)
+        self._relay.follow(assignment.feedback_targets)
         self._dispatcher.keep_only({experiment.name for experiment in assignment.experiments})
         self._peers.follow_rotation()
 
     def report(self) -> Report:
         report = self.reconciler.report()
-        return report.model_copy(update={"experiments": [self._with_quota_use(load) for load in report.experiments]})
+        experiments = [self._with_quota_use(load) for load in report.experiments]
+        return report.model_copy(update={"experiments": experiments, "feedback_port": self._port})
 
     async def evidence(self) -> list[Evidence]:
         ledger = self._recorder.ledger
@@ -100,6 +105,7 @@ class Ranker:
         self._dispatcher.close()
         await self.reconciler.close()
         await self._recorder.close()
+        await self._relay.close()
         await self._peers.close()
         self._loader.close()
         self._engine.workers.close()
@@ -143,18 +149,3 @@ class Ranker:
             served_at_unix_ms=int(time.time() * 1000),
         )
         return EmbeddingResponse(vector=run.result.tolist(), provenance=provenance).SerializeToString()
-
-    async def _feedback(self, request: FeedbackRequest, _: Call) -> bytes:
-        """All or nothing, so that a caller can correct a batch and send it again."""
-        check_limit("outcomes", len(request.outcomes), MAX_OUTCOMES, "entries")
-        for number, outcome in enumerate(request.outcomes):
-            with concerning(f"outcomes[{number}]"):
-                check_outcome(outcome)
-            if number % _OUTCOMES_A_TURN == _OUTCOMES_A_TURN - 1:
-                await asyncio.sleep(0)
-        for number, outcome in enumerate(request.outcomes):
-            if self._recorder.ledger.record_outcome(outcome):
-                self._recorder.metrics.observe_outcome(outcome)
-            if number % _OUTCOMES_A_TURN == _OUTCOMES_A_TURN - 1:
-                await asyncio.sleep(0)
-        return FeedbackResponse().SerializeToString()

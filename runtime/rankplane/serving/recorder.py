@@ -26,6 +26,7 @@ from rankplane.serving.loader import LoadedRelease
 from rankplane.serving.results import answer_of
 from rankplane.telemetry.answer import Answer
 from rankplane.telemetry.dump import Dumper
+from rankplane.telemetry.joining import MOST_BYTES
 from rankplane.telemetry.ledger import Ledger
 from rankplane.telemetry.metrics import Metrics
 from rankplane.telemetry.state import counter
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _RECENT_REQUESTS = 32
+# Shadow predictions that wait for feedback take at most one such part of the pod's memory.
+_JOINING_MEMORY_PARTS = 32
 _BATCH_REQUESTS, _BATCH_SECONDS = 16, 0.1
 # A batch with many traces takes longer, and then gives up the loop in between.
 _TURN_SECONDS = 0.001
@@ -48,7 +51,8 @@ class Recorder:
     """Only the loop calls it."""
 
     def __init__(self, settings: PodSettings, metrics: Metrics) -> None:
-        self._ledger, self._metrics = Ledger(), metrics
+        self._ledger = Ledger(joining_bytes=min(settings.memory_bytes // _JOINING_MEMORY_PARTS, MOST_BYTES))
+        self._metrics = metrics
         self._replied: deque[tuple[Run, LoadedRelease, Provenance, str, Any, float]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self.traces = settings.tracing is not None
@@ -57,7 +61,7 @@ class Recorder:
         self._recent: defaultdict[str, deque[RankRequest]] = defaultdict(partial(deque, maxlen=_RECENT_REQUESTS))
         self._followed: Assignment | None = None
         self._dump: Dump | None = None
-        self._dumper: Dumper | None = None
+        self.dumper: Dumper | None = None
         metrics.sources.append(self._dump_losses)
         self._coverage_period = _COVERAGE_PERIOD
         self._logged_at = float("-inf")
@@ -107,7 +111,7 @@ class Recorder:
 
     async def close(self) -> None:
         self._record_batch()
-        for writer in (self._dumper, self._tracer):
+        for writer in (self.dumper, self._tracer):
             if writer:
                 await asyncio.to_thread(writer.close)
 
@@ -135,20 +139,20 @@ class Recorder:
             self._log_error(answer, run)
         elif not answer.degradation and len(run.rows):
             self._recent[answer.scene].append(run.request)
-        if self._dumper and run.result is not None and self._dumper.sampled(answer.request_id):
-            self._dumper.offer(partial(dump_records, run, release.scenes[answer.scene], provenance))
+        if self.dumper and run.result is not None and self.dumper.sampled(answer.request_id):
+            self.dumper.offer(partial(dump_records, run, release.scenes[answer.scene], provenance))
 
     def _dump_losses(self) -> Iterator[Metric]:
-        if dumper := self._dumper:
+        if dumper := self.dumper:
             yield counter("dump_dropped", "Sampled requests that found the queue full.", (), [((), dumper.dropped)])
             yield counter("dump_failures", "Parts of the dump that were not written.", (), [((), dumper.failures)])
 
     def _replace_dumper(self, dump: Dump | None) -> None:
-        if self._dumper:
-            asyncio.get_running_loop().run_in_executor(None, self._dumper.close)
-        self._dump = self._dumper = None
+        if self.dumper:
+            asyncio.get_running_loop().run_in_executor(None, self.dumper.close)
+        self._dump = self.dumper = None
         try:
-            self._dumper, self._dump = Dumper(dump, self._secrets) if dump else None, dump
+            self.dumper, self._dump = Dumper(dump, self._secrets) if dump else None, dump
         except RankplaneError as error:
             log.warning("the dump is off: %s", error)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -26,17 +26,19 @@ class Sketch(NamedTuple):
     size: float
     spread: float | None
     bins: Array
+    negative: float
+    above_one: float
 
 
 Sketches = dict[str, Sketch | None]
 """None stands for predictions that were not all finite."""
 
 
-def sketches(answer: Answer) -> Sketches:
+def sketches(predictions: Mapping[str, Array]) -> Sketches:
     found: Sketches = {}
     # Without a formula, the score repeats a model's output.
     by_content: dict[bytes, Sketch | None] = {}
-    for name, scores in answer.predictions.items():
+    for name, scores in predictions.items():
         if content := scores.tobytes():
             if content not in by_content:
                 by_content[content] = _sketch(scores)
@@ -51,7 +53,8 @@ def _sketch(scores: Array) -> Sketch | None:
         return None
     mean = float(np.add.reduce(wide)) / count
     spread = math.sqrt(max(float(wide.dot(wide)) / count - mean * mean, 0)) if count > 1 else None
-    return Sketch(size, spread, bins_of(scores[:: 1 + count // _HISTOGRAM_SAMPLE]))
+    negative, above_one = int(np.count_nonzero(scores < 0)) / count, int(np.count_nonzero(scores > 1)) / count
+    return Sketch(size, spread, bins_of(scores[:: 1 + count // _HISTOGRAM_SAMPLE]), negative, above_one)
 
 
 class Counts:
@@ -61,6 +64,7 @@ class Counts:
         self._node_seconds: defaultdict[str, float] = defaultdict(float)
         self._features: dict[str, list[str]] = {}
         self._last_single: dict[str, float] = {}
+        self._kinds: Mapping[str, str] = {}
 
     def add_request(self, cell: int, answer: Answer) -> None:
         series = self._series
@@ -75,6 +79,7 @@ class Counts:
 
     def add_whole(self, cell: int, answer: Answer, sketched: Sketches) -> None:
         """The times and scores of an answer that was neither degraded nor failed."""
+        self._kinds = answer.declared_kinds
         self._series[kind.WHOLE][cell] += 1
         self._series[kind.LOG_RUN][cell] += math.log(max(answer.run_seconds, _SHORTEST_RUN))
         for timing in answer.nodes:
@@ -86,7 +91,7 @@ class Counts:
                 self._add_scores(cell, name, sketch)
 
     def _add_scores(self, cell: int, name: str, sketch: Sketch) -> None:
-        size, spread, bins = sketch
+        size, spread, bins, negative, above_one = sketch
         if spread is None:
             # With one candidate a request, constant scores show only between requests.
             spread = abs(size - self._last_single.get(name, size))
@@ -94,6 +99,10 @@ class Counts:
         self._series[f"{kind.SCORED}/{name}"][cell] += 1
         self._series[f"{kind.SIZE}/{name}"][cell] += size
         self._series[f"{kind.SPREAD}/{name}"][cell] += spread
+        if negative:
+            self._series[f"{kind.NEGATIVE}/{name}"][cell] += negative
+        if above_one:
+            self._series[f"{kind.ABOVE_ONE}/{name}"][cell] += above_one
         np.add.at(self._histograms[f"{kind.SCORES}/{name}"], bins, 1 / len(bins))
 
     def add_coverage(self, cell: int, measured: Collection[Coverage]) -> None:
@@ -142,4 +151,5 @@ class Counts:
             histograms=histograms,
             node_seconds={node: total - since._node_seconds.get(node, 0) for node, total in self._node_seconds.items()},
             features=[name for names in self._features.values() for name in names] if with_features else [],
+            kinds=dict(self._kinds),
         )

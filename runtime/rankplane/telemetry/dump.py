@@ -8,8 +8,9 @@ import random
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import farmhash
@@ -20,8 +21,9 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from rankplane import storage
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.pod import read_secret
+from rankplane.contract.ranker_pb2 import Outcome
 from rankplane.contract.sources import Dump, Kafka
-from rankplane.telemetry.dump_format import DumpRecord, to_table
+from rankplane.telemetry.dump_format import FEEDBACK_FOLDER, DumpRecord, feedback_table, to_table
 
 _QUEUE_RECORDS = 64
 # An offer refers to rows of the item table, which updates may reuse a few seconds after the request.
@@ -37,11 +39,20 @@ _log = logging.getLogger(__name__)
 Offer = Callable[[], Iterable[DumpRecord]]
 
 
+class _Part(NamedTuple):
+    folder: tuple[str, ...]
+    experiment: str
+    """It may have other columns, and so gets files of its own."""
+    key: str
+    """Of a Kafka message."""
+    table: pa.Table
+
+
 class Dumper:
     def __init__(self, dump: Dump, secrets: Path | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._share, self._clock = dump.percent / 100, clock
-        self.records_feedback = dump.feedback
-        self._queue: queue.Queue[tuple[float, Offer]] = queue.Queue(_QUEUE_RECORDS)
+        self._records_feedback = dump.feedback
+        self._queue: queue.Queue[tuple[float, Callable[[], Iterable[_Part]]]] = queue.Queue(_QUEUE_RECORDS)
         self._closed = threading.Event()
         self._warned_at = -math.inf
         self.dropped = 0
@@ -54,14 +65,24 @@ class Dumper:
 
     def sampled(self, request_id: str) -> bool:
         """Feedback may reach any pod, so with it the id decides, and all pods choose alike."""
-        if self.records_feedback and request_id:
+        if self._records_feedback and request_id:
             return bool(farmhash.fingerprint64(f"dump:{request_id}") < self._share * 2**64)
         return random.random() < self._share
 
     def offer(self, gather: Offer) -> None:
         """Never blocks. `gather` is called on the dumper's thread, so that gathering costs the caller nothing."""
+        self._enqueue(self._clock(), lambda: map(_record_part, list(gather())))
+
+    def wants_feedback(self, outcome: Outcome) -> bool:
+        return self._records_feedback and bool(outcome.request_id) and self.sampled(outcome.request_id)
+
+    def offer_feedback(self, outcomes: Sequence[Outcome]) -> None:
+        """Never blocks. It refers to nothing that changes, so it never goes stale."""
+        self._enqueue(math.inf, lambda: [_Part((FEEDBACK_FOLDER,), "", "", feedback_table(outcomes))])
+
+    def _enqueue(self, offered_at: float, parts: Callable[[], Iterable[_Part]]) -> None:
         try:
-            self._queue.put_nowait((self._clock(), gather))
+            self._queue.put_nowait((offered_at, parts))
         except queue.Full:
             self.dropped += 1
 
@@ -80,14 +101,14 @@ class Dumper:
 
     def _write_next(self) -> None:
         try:
-            offered_at, gather = self._queue.get(timeout=1)
+            offered_at, parts = self._queue.get(timeout=1)
         except queue.Empty:
             return
         if self._clock() - offered_at > _STALE_SECONDS:
             self.dropped += 1
             return
-        for record in list(gather()):
-            self._sink.write(record, to_table(record))
+        for part in parts():
+            self._sink.write(part)
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
@@ -102,6 +123,12 @@ class Dumper:
             _log.warning("Part of the dump was lost (%d failures so far): %s", self.failures, cause)
 
 
+def _record_part(record: DumpRecord) -> _Part:
+    served = record.provenance
+    folder = served.scene, record.node, served.release
+    return _Part(folder, served.experiment, record.request.request_id, to_table(record))
+
+
 class _Files:
     """Gathers records into files under <scene>/<node>/<release>, since those decide the columns."""
 
@@ -110,11 +137,10 @@ class _Files:
         self._held: dict[tuple[str, str], list[pa.Table]] = {}
         self._bytes, self._since = 0, time.monotonic()
 
-    def write(self, record: DumpRecord, table: pa.Table) -> None:
-        steps = (record.provenance.scene, record.node, record.provenance.release)
-        folder = "/".join(quote(step, safe="") for step in steps)
-        self._held.setdefault((folder, record.provenance.experiment), []).append(table)
-        self._bytes += table.nbytes
+    def write(self, part: _Part) -> None:
+        folder = "/".join(quote(step, safe="") for step in part.folder)
+        self._held.setdefault((folder, part.experiment), []).append(part.table)
+        self._bytes += part.table.nbytes
 
     def tend(self) -> None:
         if self._bytes > _FILE_BYTES or time.monotonic() - self._since > _FILE_SECONDS:
@@ -158,17 +184,17 @@ class _Topic:
         except KafkaException as error:
             raise InvalidError(f"The Kafka settings in the dump's Secret are refused: {error.args[0].str()}") from None
 
-    def write(self, record: DumpRecord, table: pa.Table) -> None:
-        content = pa.BufferOutputStream()
+    def write(self, part: _Part) -> None:
+        table, content = part.table, pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_stream(content, table.schema, options=options) as writer:
             writer.write_table(table)
         message, half = content.getvalue().to_pybytes(), table.num_rows // 2
         if len(message) > _MESSAGE_BYTES and half:
-            self.write(record, table.slice(0, half))
-            self.write(record, table.slice(half))
+            self.write(part._replace(table=table.slice(0, half)))
+            self.write(part._replace(table=table.slice(half)))
         else:
-            self._producer.produce(self._topic, message, record.request.request_id, on_delivery=self._delivered)
+            self._producer.produce(self._topic, message, part.key or None, on_delivery=self._delivered)
 
     def _delivered(self, error: KafkaError | None, _: Message) -> None:
         if error:

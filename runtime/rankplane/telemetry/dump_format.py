@@ -4,7 +4,7 @@ So a dump is also valid input for `rankplane features`. docs/features.md lists t
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,27 @@ from google.protobuf import json_format
 
 from rankplane.columns import Array
 from rankplane.contract.errors import InvalidError
-from rankplane.contract.ranker_pb2 import Provenance, RankRequest
+from rankplane.contract.ranker_pb2 import Outcome, Provenance, RankRequest
 
 FORMAT = 1
 FORMAT_KEY = b"rankplane.dump.format"
 FEATURE_PREFIX, PREDICTION_PREFIX = "feature:", "prediction:"
+# Feedback has a schema and a format of its own. Readers of Parquet folders pass over a name with this first letter.
+FEEDBACK_FORMAT, FEEDBACK_FORMAT_KEY, FEEDBACK_FOLDER = 1, b"rankplane.feedback.format", "_feedback"
+_OF_PROVENANCE = ("served_at_unix_ms", "release", "scene", "experiment")
+_FEEDBACK_COLUMNS: dict[str, pa.DataType] = {
+    "request_id": pa.string(),
+    "served_at_unix_ms": pa.int64(),
+    "release": pa.string(),
+    "scene": pa.string(),
+    "experiment": pa.string(),
+    "prediction": pa.string(),
+    "positions": pa.list_(pa.int64()),
+    "predicted": pa.list_(pa.float32()),
+    "observed": pa.list_(pa.float32()),
+    "value": pa.float64(),
+}
+_FEEDBACK_SCHEMA = pa.schema(_FEEDBACK_COLUMNS, {FEEDBACK_FORMAT_KEY: str(FEEDBACK_FORMAT).encode()})
 
 
 class DumpRecord(NamedTuple):
@@ -84,12 +100,34 @@ def _array(values: Any, known: pa.DataType | None) -> Any:
         return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])
 
 
+def feedback_table(outcomes: Iterable[Outcome]) -> pa.Table:
+    """A row for each outcome."""
+    rows = [
+        {name: getattr(outcome.provenance, name) for name in _OF_PROVENANCE}
+        | {name: getattr(outcome, name) for name in ("request_id", "prediction", "value")}
+        | {name: getattr(outcome, name)[:] for name in ("positions", "predicted", "observed")}
+        for outcome in outcomes
+    ]
+    return pa.Table.from_pylist(rows, _FEEDBACK_SCHEMA)
+
+
+def outcomes_of(rows: pa.RecordBatch) -> Iterator[Outcome]:
+    for row in rows.select(_FEEDBACK_SCHEMA.names).to_pylist():
+        provenance = Provenance(**{name: row.pop(name) for name in _OF_PROVENANCE})
+        yield Outcome(provenance=provenance, **row)
+
+
+def is_feedback(schema: pa.Schema) -> bool:
+    return FEEDBACK_FORMAT_KEY in (schema.metadata or {})
+
+
 def check_format(schema: pa.Schema, label: str) -> None:
-    written = (schema.metadata or {}).get(FORMAT_KEY, b"")
+    key, known = (FEEDBACK_FORMAT_KEY, FEEDBACK_FORMAT) if is_feedback(schema) else (FORMAT_KEY, FORMAT)
+    written = (schema.metadata or {}).get(key, b"")
     if not written.isdigit():
         raise InvalidError(f"{label} is not part of a Rankplane dump.")
-    if int(written) > FORMAT:
-        raise InvalidError(f"{label} is a dump of format {int(written)}, and this version reads {FORMAT}. Upgrade it.")
+    if int(written) > known:
+        raise InvalidError(f"{label} is a dump of format {int(written)}, and this version reads {known}. Upgrade it.")
 
 
 def split_columns(rows: pa.RecordBatch, prefix: str) -> dict[str, "pa.Array[Any]"]:

@@ -1,4 +1,4 @@
-"""Reads a dump back, from its folder or from kafka://<brokers>/<topic>, for audits and warm-up requests."""
+"""Reads a dump back, from its folder or from kafka://<brokers>/<topic>, with its feedback if it has any."""
 
 import uuid
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from google.protobuf import json_format
 from rankplane import storage
 from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.telemetry.dump_format import check_format
+from rankplane.telemetry.dump_format import check_format, is_feedback
 
 _KAFKA_SCHEME = "kafka://"
 _KAFKA_SECONDS = 10
@@ -20,6 +20,11 @@ _BATCH_ROWS = 8192
 
 def read_dump(uri: str, kafka_settings: Mapping[str, str] | None = None) -> Iterator[pa.RecordBatch]:
     """Each batch comes from one model node of one release."""
+    return (rows for rows in read_with_feedback(uri, kafka_settings) if not is_feedback(rows.schema))
+
+
+def read_with_feedback(uri: str, kafka_settings: Mapping[str, str] | None = None) -> Iterator[pa.RecordBatch]:
+    """The same, and among them in any order the batches of feedback."""
     if uri.startswith(_KAFKA_SCHEME):
         return _read_topic(uri, kafka_settings or {})
     return _read_files(uri)

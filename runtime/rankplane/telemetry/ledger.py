@@ -13,6 +13,9 @@ from rankplane.contract.evidence import CELLS, Evidence
 from rankplane.contract.ranker_pb2 import Outcome, Provenance
 from rankplane.telemetry.answer import Answer
 from rankplane.telemetry.counts import Counts, sketches
+from rankplane.telemetry.joining import MOST_BYTES, FeedbackJoiner
+from rankplane.telemetry.pair_counts import PairCounts
+from rankplane.telemetry.pairing import ShadowPair
 
 REMEMBERED_OUTCOMES = 50_000
 MAX_PREDICTIONS = 64
@@ -26,6 +29,7 @@ class _Sides:
 
     baseline: Counts = field(default_factory=Counts)
     candidate: Counts = field(default_factory=Counts)
+    pairs: PairCounts = field(default_factory=PairCounts)
     packed: Evidence | None = None
     """None once the counts have changed."""
 
@@ -43,8 +47,10 @@ class _Experiment:
 
 
 class Ledger:
-    def __init__(self, clock: Callable[[], float] = time.time) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float] = time.time, joining_bytes: int = MOST_BYTES) -> None:
+        self._clock, self._joining_bytes = clock, joining_bytes
+        self._joiner: FeedbackJoiner | None = None
+        """Once the trial has been in shadow."""
         self._followed: Assignment | None = None
         self._stable = self._candidate = ""
         self._trial: Candidate | None = None
@@ -72,7 +78,10 @@ class Ledger:
         if not same_attempt or (stable, candidate) != (self._stable, self._candidate):
             self._step_epochs.clear()
             self._sides.clear()
+            self._joiner = None
         self._stable, self._candidate, self._trial = stable, candidate, trial
+        if trial and trial.shadow and not self._joiner:
+            self._joiner = FeedbackJoiner(self._joining_bytes, self._clock)
         if trial and trial.step_epoch not in self._step_epochs:
             self._step_epochs.append(trial.step_epoch)
         self._nodes = _model_nodes(assignment)
@@ -99,7 +108,7 @@ class Ledger:
         for counts in concerned:
             counts.add_request(cell, answer)
         if concerned and _is_whole(answer):
-            sketched = sketches(answer)
+            sketched = sketches(answer.predictions)
             for counts in concerned:
                 counts.add_whole(cell, answer, sketched)
                 counts.add_coverage(cell, answer.coverage)
@@ -113,15 +122,27 @@ class Ledger:
         cell = _cell(stable.user)
         sides = self._sides[self._trial.step_epoch, stable.scene, True]
         sides.packed = None
-        shared = {measured.node for measured in stable.coverage} & {measured.node for measured in candidate.coverage}
-        for counts, answer in ((sides.baseline, stable), (sides.candidate, candidate)):
-            counts.add_request(cell, answer)
-            if _is_whole(stable) and _is_whole(candidate):
-                counts.add_whole(cell, answer, sketches(answer))
-                counts.add_coverage(cell, [measured for measured in answer.coverage if measured.node in shared])
+        sides.baseline.add_request(cell, stable)
+        sides.candidate.add_request(cell, candidate)
+        if _is_whole(stable) and _is_whole(candidate):
+            self._compare(sides, cell, ShadowPair.of(stable, candidate))
+
+    def _compare(self, sides: _Sides, cell: int, pair: ShadowPair) -> None:
+        old, new = pair.common()
+        both = (sides.baseline, pair.stable, sketches(old)), (sides.candidate, pair.candidate, sketches(new))
+        nodes = {each.node for each in pair.stable.coverage} & {each.node for each in pair.candidate.coverage}
+        for counts, answer, sketched in both:
+            counts.add_whole(cell, answer, sketched)
+            counts.add_coverage(cell, [measured for measured in answer.coverage if measured.node in nodes])
+        not_finite = {name for _, _, sketched in both for name, sketch in sketched.items() if sketch is None}
+        common = {name: (old[name], new[name]) for name in old if name in new and name not in not_finite}
+        sides.pairs.add_orders(cell, pair, common)
+        if self._joiner:
+            self._joiner.keep(sides.pairs, cell, pair, common)
 
     def record_outcome(self, outcome: Outcome) -> bool:
         """For an outcome that has been checked. False for a repeat, which is dropped."""
+        self.pair_outcome(outcome)
         if self._is_repeat(outcome):
             return False
         provenance = outcome.provenance
@@ -131,12 +152,28 @@ class Ledger:
                 counts.add_outcome(provenance.bucket % CELLS, outcome)
         return True
 
+    def may_be_shadowed(self, outcome: Outcome) -> bool:
+        """Whether some pod may have kept the candidate's predictions for it."""
+        served = outcome.provenance
+        is_whole = not (served.experiment or served.degradation)
+        return bool(outcome.request_id) and served.release == self._stable and is_whole
+
+    def may_pair(self, outcome: Outcome) -> bool:
+        """Whether this pod may have. It is cheap, since most of the feedback that other pods share is not for it."""
+        return self._joiner is not None and self._joiner.may_join(outcome) and self.may_be_shadowed(outcome)
+
+    def pair_outcome(self, outcome: Outcome) -> None:
+        """Counts a checked outcome towards the paired loss alone. A repeat changes nothing."""
+        if self._joiner and self.may_be_shadowed(outcome):
+            self._joiner.join(outcome)
+
     def evidence(self) -> list[Evidence]:
         for name in list(islice(self._experiments, EXPERIMENTS_PACKED)):
             self._experiments[name].packed = self._pack_experiment(name)
             self._experiments.move_to_end(name)
         for key, sides in self._sides.items():
-            sides.packed = sides.packed or self._pack_step(*key)
+            if sides.packed is None or sides.pairs.changed:
+                sides.packed = self._pack_step(*key)
         parts: list[_Sides | _Experiment] = [*self._sides.values(), *self._experiments.values()]
         return [part.packed for part in parts if part.packed]
 
@@ -187,6 +224,8 @@ class Ledger:
             paired=paired,
             baseline=sides.baseline.tally(with_features=True),
             candidate=sides.candidate.tally(),
+            pairs=sides.pairs.tally() if paired else None,
+            moved=sides.pairs.moved,
         )
 
     def _pack_experiment(self, name: str) -> Evidence:

@@ -23,6 +23,11 @@ def check_outcome(outcome: Outcome) -> None:
             f"predicted has {len(outcome.predicted)} entries and observed has {len(outcome.observed)}. "
             "Send one of each for every candidate that was shown."
         )
+    if len(outcome.positions) not in (0, len(outcome.observed)):
+        raise RequestError(
+            f"positions has {len(outcome.positions)} entries and observed has {len(outcome.observed)}. "
+            "Send the position in the request of every candidate that was shown."
+        )
     if len(outcome.predicted) > MAX_SHOWN:
         raise RequestError(f"predicted has over {MAX_SHOWN:,} entries. Send one outcome for each request.")
     if not sum(map(abs, outcome.predicted[:])) < LARGEST_TERM:

@@ -1,18 +1,19 @@
 """What every gate is given, what it gives back, and how many findings become one verdict."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from rankplane.contract import evidence as kind
 from rankplane_operator.api.gates import GateReading, Gates, Verdict
+from rankplane_operator.rollout.gates.outputs import Outputs
 from rankplane_operator.rollout.gates.sequential import Excess
 from rankplane_operator.rollout.gates.side import Side
 
 # Below this many requests, one user's burst may be all there is, so no mean fails yet.
-_EARLIEST_FAILURE = 100
+EARLIEST_FAILURE = 100
 
 
 class Finding(NamedTuple):
@@ -26,6 +27,9 @@ class Finding(NamedTuple):
     veto_only: bool = False
     concern: float = 0
     """Orders one gate's findings that have the same verdict."""
+    note: str = ""
+    is_count: bool = False
+    """It counts the evidence, and does not estimate anything from it."""
 
 
 class Judgement(NamedTuple):
@@ -50,6 +54,12 @@ class Comparison:
     paired: bool = False
     settling: bool = False
     has_baseline: bool = True
+    scored_by: Collection[str] | None = None
+    """The nodes that the score reads, if that is known."""
+
+    @cached_property
+    def outputs(self) -> Outputs:
+        return Outputs(self.baseline, self.candidate, self.scored_by)
 
     @cached_property
     def samples(self) -> int:
@@ -58,8 +68,7 @@ class Comparison:
 
     @property
     def margin(self) -> float:
-        """A pass rules out a breach larger than this. Asking for more requests narrows it."""
-        return 5 / math.sqrt(self.gates.min_requests)
+        return pass_margin(self.gates)
 
     def allowance(self, limit: float) -> float:
         """For what a cold cache makes worse."""
@@ -67,7 +76,7 @@ class Comparison:
 
     def verdict(self, excess: Excess, margin: float, *, exact: bool = False) -> Verdict:
         """`exact` says that the bounds hold even for a handful of requests."""
-        if excess.at_least > 0 and (exact or self.samples >= min(self.gates.min_requests, _EARLIEST_FAILURE)):
+        if excess.at_least > 0 and (exact or self.samples >= min(self.gates.min_requests, EARLIEST_FAILURE)):
             return "Fail"
         if self.samples >= self.gates.min_requests and excess.estimate <= 0 and excess.at_most <= margin:
             return "Pass"
@@ -79,6 +88,11 @@ class Comparison:
         count = round(samples or self.samples)
         message = f"{what} in scene {self.scene} (allowed {limit}; {count:,} {self.unit})"
         return Finding(name, verdict, value, limit, count, message, concern=concern)
+
+
+def pass_margin(gates: Gates) -> float:
+    """A pass rules out a breach larger than this. Asking for more requests narrows it."""
+    return 5 / math.sqrt(gates.min_requests)
 
 
 def vetoes(findings: Iterable[Finding]) -> list[Finding]:
@@ -97,11 +111,17 @@ def judgement(findings: Iterable[Finding]) -> Judgement:
     for reading in readings:
         if reading.verdict == "NotEnoughEvidence" and not reading.veto_only:
             return Judgement("NotEnoughEvidence", readings, reading.message)
+    if open_gates := [reading.name for reading in readings if reading.verdict != "Pass"]:
+        return Judgement("Pass", readings, f"fails no gate, and was not judged on {', '.join(open_gates)}")
     return Judgement("Pass", readings, "passes every gate")
 
 
 def rounded(value: float) -> float:
     return float(f"{value:.4g}")
+
+
+def chart_label(scene: str, subject: str) -> str:
+    return f"{scene}/{subject}"[:256]
 
 
 def percent(share: float) -> str:
@@ -113,7 +133,7 @@ def _urgency(finding: Finding) -> tuple[bool, bool, bool, float]:
 
 
 def _reading(finding: Finding) -> GateReading:
-    undecided = finding.verdict == "NotEnoughEvidence" and finding.value is not None and finding.name != "requests"
+    undecided = finding.verdict == "NotEnoughEvidence" and finding.value is not None and not finding.is_count
     return GateReading(
         name=finding.name,
         verdict=finding.verdict,
@@ -122,4 +142,5 @@ def _reading(finding: Finding) -> GateReading:
         samples=finding.samples,
         message=finding.message[:960] + (", which is too little evidence to judge" if undecided else ""),
         veto_only=finding.veto_only,
+        note=finding.note[:256],
     )

@@ -22,7 +22,14 @@ def requests(sides: Comparison) -> Finding:
     if sides.samples < min(needed, sides.candidate.total(kind.WHOLE)):
         message += f", since {sides.against} has answered no more"
     return Finding(
-        "requests", verdict, sides.samples, f"at least {needed}", sides.samples, message, concern=-sides.samples
+        "requests",
+        verdict,
+        sides.samples,
+        f"at least {needed}",
+        sides.samples,
+        message,
+        concern=-sides.samples,
+        is_count=True,
     )
 
 

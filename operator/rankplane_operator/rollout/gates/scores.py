@@ -15,6 +15,7 @@ from rankplane_operator.rollout.gates.sequential import (
     mean_excess,
     shortfall,
 )
+from rankplane_operator.rollout.gates.side import Side
 
 # A spread below this share of the mean is float32 rounding.
 _ROUNDING = 1e-6
@@ -37,7 +38,10 @@ def predictions(sides: Comparison, ignored: Collection[str] = ()) -> list[Findin
     for name in sides.candidate.subjects(kind.SCORED):
         if name in ignored or not sides.baseline.total(f"{kind.SIZE}/{name}"):
             continue
-        findings += [_mean_ratio(sides, name), *_spread_ratio(sides, name), *_distance(sides, name)]
+        if sides.outputs.has_scale(name):
+            findings += [_mean_ratio(sides, name), *_spread_ratio(sides, name), *_distance(sides, name)]
+        elif _is_constant(sides.candidate, name):  # That is a fault at any scale.
+            findings += _spread_ratio(sides, name)
     return findings
 
 
@@ -48,23 +52,33 @@ def _mean_ratio(sides: Comparison, name: str) -> Finding:
     above = mean_excess(candidate, baseline, paired=sides.paired, times=limits.max)
     below = shortfall(candidate, baseline, paired=sides.paired, times=limits.min)
     verdict = sides.verdict(Excess(*map(max, above, below)), sides.margin * baseline.value)
-    what = f"predicts {ratio:.2f}× the mean of {sides.against} for {name}"
+    is_signed = any(side.total(f"{kind.NEGATIVE}/{name}") for side in (sides.baseline, sides.candidate))
+    measure = "mean absolute value" if is_signed else "mean"
+    what = f"predicts {ratio:.2f}× the {measure} of {sides.against} for {sides.outputs.title(name)}"
     # A model's output names the cause. The score that the formula makes of it only shows the effect.
     concern = abs(math.log(max(ratio, _ROUNDING))) * (0.99 if name == "score" else 1)
-    return sides.finding("meanScoreRatio", verdict, ratio, f"{limits.min:.2f} to {limits.max:.2f}", what, concern)
+    finding = sides.finding("meanScoreRatio", verdict, ratio, f"{limits.min:.2f} to {limits.max:.2f}", what, concern)
+    if verdict == "Fail" and sides.outputs.may_lack_a_scale(name):
+        advice = "If only its order means anything, give the output `kind: ranking` in model.yaml"
+        return finding._replace(message=f"{finding.message}. {advice}")
+    return finding
+
+
+def _is_constant(side: Side, name: str) -> bool:
+    return side.mean(f"{kind.SPREAD}/{name}").value <= _ROUNDING * side.mean(f"{kind.SIZE}/{name}").value
 
 
 def _spread_ratio(sides: Comparison, name: str) -> list[Finding]:
     series, limit = f"{kind.SPREAD}/{name}", sides.gates.min_score_spread_ratio
     candidate, baseline = sides.candidate.mean(series), sides.baseline.mean(series)
-    if baseline.value <= _ROUNDING * sides.baseline.mean(f"{kind.SIZE}/{name}").value:
+    if _is_constant(sides.baseline, name):
         return []
-    ratio = candidate.value / baseline.value
+    ratio, title = candidate.value / baseline.value, sides.outputs.title(name)
     excess = shortfall(candidate, baseline, paired=sides.paired, times=limit)
     verdict = sides.verdict(excess, sides.margin * baseline.value)
-    what = f"spreads {name} {ratio:.2f}× as widely as {sides.against}"
-    if ratio < _ROUNDING:
-        what = f"gives every candidate the same {name}"
+    what = f"spreads {title} {ratio:.2f}× as widely within a request as {sides.against}"
+    if _is_constant(sides.candidate, name):
+        what = f"gives every candidate the same {title.removeprefix('the ')}"
     return [sides.finding("scoreSpreadRatio", verdict, ratio, f"at least {limit:.2f}", what, -ratio)]
 
 
@@ -87,7 +101,7 @@ def _distance(sides: Comparison, name: str) -> list[Finding]:
     error, beyond = 1 / math.sqrt(samples), distance - limit
     lowest = beyond - error * deviations(samples, FAIL_RISK / len(bins))
     verdict = sides.verdict(Excess(beyond, lowest, beyond + error * deviations(samples, PASS_RISK)), sides.margin)
-    what = f"moves the distribution of {name} by {distance:.2f} from that of {sides.against}"
+    what = f"moves the distribution of {sides.outputs.title(name)} by {distance:.2f} from that of {sides.against}"
     return [sides.finding("scoreDistance", verdict, distance, f"up to {limit:.2f}", what, distance)]
 
 

@@ -15,8 +15,8 @@ PASS_RISK = 0.05
 _MIXTURE_SAMPLES = 20
 _LARGEST_EXPONENT = 700
 _RAREST = 1e-12
-# Less than this is one cell and some crumbs, which say nothing of how users differ.
-_TWO_CELLS = 1.1
+# Variance needs at least two effective cells of users. Below this, one cell holds nearly everything.
+TWO_CELLS = 1.1
 
 
 class Excess(NamedTuple):
@@ -45,7 +45,7 @@ def mean_excess(
     """Of the candidate over `times` the baseline `plus` a constant. `looks` is how many such measures are watched."""
     estimate = candidate.value - times * baseline.value - plus
     cells, samples = min(candidate.cells, baseline.cells), min(candidate.samples, baseline.samples)
-    if cells < _TWO_CELLS and not paired:
+    if cells < TWO_CELLS and not paired:
         return Excess(estimate, -math.inf, math.inf)
     variance = candidate.variance + times**2 * baseline.variance
     if paired:
@@ -63,6 +63,11 @@ def shortfall(candidate: Mean, baseline: Mean, *, paired: bool, times: float) ->
     return mean_excess(_negated(candidate), _negated(baseline), paired=paired, times=times)
 
 
+def below(mean: Mean, floor: float) -> Excess:
+    """Of a mean below a constant."""
+    return shortfall(mean, mean._replace(value=floor, variance=0, influence=0 * mean.influence), paired=True, times=1)
+
+
 def rate_excess(candidate: Mean, baseline: Mean | None, plus: float, margin: float) -> Excess:
     """The same for the share of requests that met a rare event. `at_most` is sharpest at `margin`."""
     estimate = candidate.value - (baseline.value if baseline else 0) - plus
@@ -76,7 +81,7 @@ def ratio_interval(candidate: Mean, baseline: Mean, risk: float) -> tuple[float,
     cells, samples = min(candidate.cells, baseline.cells), min(candidate.samples, baseline.samples)
     square = studentised(deviations(samples, risk), cells) ** 2
     scale = baseline.value**2 - square * baseline.variance
-    if cells < _TWO_CELLS or scale <= 0:
+    if cells < TWO_CELLS or scale <= 0:
         return None
     centre = candidate.value * baseline.value
     reach = math.sqrt(max(centre**2 - scale * (candidate.value**2 - square * candidate.variance), 0))

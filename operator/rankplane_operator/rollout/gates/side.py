@@ -26,6 +26,13 @@ _DENOMINATORS = {
     kind.VALUE: kind.OUTCOMES,
     kind.PREDICTED: kind.SHOWN,
     kind.OBSERVED: kind.SHOWN,
+    kind.AGREEMENT: kind.ORDERED,
+    kind.TOP_OVERLAP: kind.LONG,
+    kind.EXPECTED: kind.JOINED,
+    kind.OLD_LOG_LOSS: kind.JOINED,
+    kind.NEW_LOG_LOSS: kind.JOINED,
+    kind.OLD_MISORDERED: kind.MIXED,
+    kind.NEW_MISORDERED: kind.MIXED,
 }
 _NO_INFLUENCE = np.zeros(CELLS)
 
@@ -73,6 +80,13 @@ class Side:
             for index, count in tally.histograms.get(name, {}).items():
                 merged[index] = merged.get(index, 0) + count
         return dict(sorted(merged.items()))
+
+    def share(self, series_kind: str, prediction: str) -> float:
+        """Of the prediction's values."""
+        return self.total(f"{series_kind}/{prediction}") / (self.total(f"{kind.SCORED}/{prediction}") or 1)
+
+    def declared_kind(self, prediction: str) -> str:
+        return next((tally.kinds[prediction] for tally in self.tallies if prediction in tally.kinds), "")
 
     def features(self) -> set[str]:
         return {name for tally in self.tallies for name in tally.features}

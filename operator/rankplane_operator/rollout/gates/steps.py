@@ -1,6 +1,6 @@
 """Judges one step of a rollout: which gates apply, in which scenes, and which of them the step must wait for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rankplane.contract import evidence as kind
@@ -8,10 +8,12 @@ from rankplane.contract.evidence import Evidence
 from rankplane.contract.release import Release
 from rankplane.contract.scenes import Scene
 from rankplane_operator.api.gates import Gates
-from rankplane_operator.rollout.gates import health, scores
+from rankplane_operator.rollout.gates import health, loss, order, scores
 from rankplane_operator.rollout.gates.findings import Comparison, Finding, Judgement, judgement, vetoes
+from rankplane_operator.rollout.gates.formulas import is_same_formula, scored_by
 from rankplane_operator.rollout.gates.outcomes import outcome_findings
 from rankplane_operator.rollout.gates.queries import QueryResult, query_findings
+from rankplane_operator.rollout.gates.shadow import Shadow, by_scene
 from rankplane_operator.rollout.gates.side import Side
 
 # A changed scene with less than this share of the busiest changed scene's traffic can veto, but is not waited for.
@@ -40,6 +42,7 @@ def judge_step(
     paired = not trial.canary
     of_step = [part for part in of_attempt if part.step_epoch == trial.step_epoch and part.paired == paired]
     changed = _changed_scenes(trial.stable, trial.candidate)
+    before = {scene.name: scene for scene in trial.stable.scenes}
     comparisons = {
         scene: Comparison(
             gates,
@@ -50,16 +53,18 @@ def judge_step(
             unit="shadow requests" if paired else "canary requests",
             paired=paired,
             settling=trial.settling,
-            has_baseline=trial.canary < 100 and any(scene == old.name for old in trial.stable.scenes),
+            has_baseline=trial.canary < 100 and scene in before,
+            scored_by=scored_by(before[scene]) if scene in before else None,
         )
         for scene in dict.fromkeys([*changed, *(part.scene for part in of_step)])
     }
     busiest = max(_traffic(comparisons[scene]) for scene in changed)
+    awaited = [scene for scene in changed if _traffic(comparisons[scene]) >= QUIET_SHARE * busiest]
     findings = []
     for scene, sides in comparisons.items():
-        awaited = scene in changed and _traffic(sides) >= QUIET_SHARE * busiest
         found = _scene_findings(sides, trial.shadowed)
-        findings += found if awaited else vetoes(found)
+        findings += found if scene in awaited else vetoes(found)
+    findings += _pair_findings(gates, of_attempt, trial, changed, awaited if paired else ())
     own = query_findings(gates.prometheus, queries or {})
     # In shadow the candidate has no users, so a query about it may well have no value yet.
     findings += vetoes(own) if paired else outcome_findings(gates, of_attempt, _STABLE) + own
@@ -84,6 +89,32 @@ def _scene_findings(sides: Comparison, shadowed: bool) -> list[Finding]:
         return findings + on_scores + vetoes(health.run_time(sides))
     findings += vetoes(on_scores) if shadowed else on_scores
     return [*findings, *health.run_time(sides), health.missed_deadlines(sides), health.degraded_answers(sides)]
+
+
+def _pair_findings(
+    gates: Gates, of_attempt: Sequence[Evidence], trial: Trial, changed: Collection[str], awaited: Collection[str]
+) -> list[Finding]:
+    """Order and loss. Every step has a reading of both, if only to say that they were not judged."""
+    before, after = ({scene.name: scene for scene in release.scenes} for release in (trial.stable, trial.candidate))
+    shadows = [Shadow.of(scene, parts) for scene, parts in by_scene(of_attempt).items()]
+    on_order, on_loss = [], []
+    for shadow in shadows:
+        scene = shadow.scene
+        if scene not in before or scene not in after:
+            continue
+        ordered = order.order_findings(gates, shadow, is_same_formula(before[scene], after[scene]))
+        lost = loss.loss_findings(gates, shadow)
+        # A scene that has not changed agrees with itself, which says nothing for the release.
+        if scene not in changed:
+            ordered, lost = ([finding for finding in found if finding.verdict == "Fail"] for found in (ordered, lost))
+        on_order += ordered if scene in awaited else vetoes(ordered)
+        on_loss += lost
+    tried = [shadow for shadow in shadows if shadow.scene in changed]
+    findings = (on_order or [order.order_unjudged(gates, tried)]) if order.is_on(gates) else []
+    findings += on_loss or [loss.loss_unjudged(gates, tried)]
+    if gates.min_impressions and not trial.canary:
+        findings.append(loss.paired_impressions(gates.min_impressions, tried))
+    return findings
 
 
 def _traffic(sides: Comparison) -> float:

@@ -8,11 +8,15 @@ from rankplane.contract import evidence as kind
 from rankplane.contract.evidence import Evidence, bin_start
 from rankplane_operator.api.gates import CalibrationCurve, CalibrationCurves, Distribution, Pair, Summary
 from rankplane_operator.rollout.gates.experiments import Guarded, experiment_evidence
-from rankplane_operator.rollout.gates.findings import rounded
+from rankplane_operator.rollout.gates.findings import chart_label, rounded
+from rankplane_operator.rollout.gates.outputs import Outputs
+from rankplane_operator.rollout.gates.pair_summary import loss_trends, moves, rank_grids
+from rankplane_operator.rollout.gates.shadow import Shadow, by_scene
 from rankplane_operator.rollout.gates.side import Side
 from rankplane_operator.rollout.gates.steps import release_evidence
 
 _CURVES, _NODES, _FEATURES = 4, 16, 12
+_GRIDS, _MOVES, _TRENDS = 2, 5, 2
 _DISTRIBUTION_RANGES, _CALIBRATION_RANGES = 24, 8
 # A chart's ends lie this far into the tails, so that a few strays do not squeeze the rest.
 _TAIL = 0.002
@@ -39,27 +43,35 @@ def _summarise(parts: Sequence[Evidence]) -> Summary | None:
     scenes = [(scene, *sides[scene]) for scene, _ in traffic.most_common()]
     nodes = [pair for scene in scenes for pair in _node_times(*scene)]
     features = [pair for scene in scenes for pair in _coverage(*scene)]
+    shadows = [Shadow.of(scene, own) for scene, own in by_scene(parts).items()]
+    grids = [grid for shadow in shadows for grid in rank_grids(shadow)]
+    trends = [trend for shadow in shadows for trend in loss_trends(shadow)]
     return Summary(
         requests=traffic.total(),
         distributions=[curves for scene in scenes for curves in _distributions(*scene)][:_CURVES],
         calibrations=[curves for scene in scenes for curves in _calibrations(*scene)][:_CURVES],
         node_milliseconds=sorted(nodes, key=lambda pair: -(pair.candidate or pair.baseline or 0))[:_NODES],
         coverage=sorted(features, key=_loss_then_lack)[:_FEATURES],
+        ranks=sorted(grids, key=lambda grid: grid.agreement)[:_GRIDS],
+        moves=moves(parts)[:_MOVES],
+        losses=sorted(trends, key=lambda trend: -trend.cumulative[-1])[:_TRENDS],
     )
 
 
 def _distributions(scene: str, baseline: Side, candidate: Side) -> Iterable[Distribution]:
-    drawn = []
+    """A ranking score has none worth drawing: its level and its scale are arbitrary."""
+    drawn, outputs = [], Outputs(baseline, candidate)
     for prediction in sorted(candidate.subjects(kind.SCORED), key=lambda name: (name == "score", name)):
         histograms = [side.histogram(f"{kind.SCORES}/{prediction}") for side in (baseline, candidate)]
         # Without a formula, the score repeats a model's output.
-        if histograms in drawn or not histograms[1]:
+        if histograms in drawn or not histograms[1] or not outputs.has_scale(prediction):
             continue
         drawn.append(histograms)
         edges = _edges(histograms, _DISTRIBUTION_RANGES)
         old, new = (_shares(histogram, edges) for histogram in histograms)
         scores = [rounded(bin_start(edge)) for edge in edges]
-        yield Distribution(name=_label(scene, prediction), edges=scores, baseline=old, candidate=new)
+        name = chart_label(scene, outputs.label(prediction))
+        yield Distribution(name=name, edges=scores, baseline=old, candidate=new)
 
 
 def _shares(histogram: dict[int, float], edges: range) -> list[float]:
@@ -68,10 +80,11 @@ def _shares(histogram: dict[int, float], edges: range) -> list[float]:
 
 
 def _calibrations(scene: str, baseline: Side, candidate: Side) -> Iterable[CalibrationCurves]:
-    for prediction in sorted(candidate.subjects(kind.SHOWN)):
+    outputs = Outputs(baseline, candidate)
+    for prediction in filter(outputs.has_scale, sorted(candidate.subjects(kind.SHOWN))):
         old, new = (_calibration_curve(side, prediction) for side in (baseline, candidate))
         if new.predicted:
-            yield CalibrationCurves(name=_label(scene, prediction), baseline=old, candidate=new)
+            yield CalibrationCurves(name=chart_label(scene, outputs.label(prediction)), baseline=old, candidate=new)
 
 
 def _calibration_curve(side: Side, prediction: str) -> CalibrationCurve:
@@ -112,7 +125,7 @@ def _regroup(histogram: dict[int, float], edges: range) -> list[float]:
 
 def _node_times(scene: str, baseline: Side, candidate: Side) -> list[Pair]:
     old, new = _node_milliseconds(baseline), _node_milliseconds(candidate)
-    return [Pair(name=_label(scene, node), baseline=old.get(node), candidate=new.get(node)) for node in old | new]
+    return [Pair(name=chart_label(scene, node), baseline=old.get(node), candidate=new.get(node)) for node in old | new]
 
 
 def _node_milliseconds(side: Side) -> dict[str, float]:
@@ -128,7 +141,7 @@ def _coverage(scene: str, baseline: Side, candidate: Side) -> Iterable[Pair]:
     known = baseline.features()
     for feature in sorted(known.union(candidate.subjects(kind.MISSING))):
         old = _present(baseline, feature) if feature in known else None
-        yield Pair(name=_label(scene, feature), baseline=old, candidate=_present(candidate, feature))
+        yield Pair(name=chart_label(scene, feature), baseline=old, candidate=_present(candidate, feature))
 
 
 def _present(side: Side, feature: str) -> float | None:
@@ -139,7 +152,3 @@ def _present(side: Side, feature: str) -> float | None:
 def _loss_then_lack(pair: Pair) -> tuple[float, float]:
     new = 1 if pair.candidate is None else pair.candidate
     return round(min(new - (pair.baseline or 0), 0), 2), new
-
-
-def _label(scene: str, subject: str) -> str:
-    return f"{scene}/{subject}"[:256]

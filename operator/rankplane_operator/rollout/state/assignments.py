@@ -35,6 +35,7 @@ def assignment_of(pod: Pod, record: Record, boot: Assignment) -> Assignment:
         candidate=_candidate_of(pod, record),
         experiments=[plan.experiment for plan in plans],
         groups=[group for group in boot.groups if group.name == pod.group or group.name not in starting],
+        feedback_targets=_feedback_targets(pod, record),
     )
 
 
@@ -51,6 +52,12 @@ def _candidate_of(pod: Pod, record: Record) -> Candidate | None:
             lease_seconds=record.settings.lease_seconds,
         )
     return None
+
+
+def _feedback_targets(pod: Pod, record: Record) -> list[str]:
+    if not (record.rollout and pod.name in record.rollout.feedback_senders):
+        return []
+    return sorted(target for name, target in record.rollout.feedback_targets.items() if name != pod.name)
 
 
 def live_releases(record: Record) -> Iterator[Release]:

@@ -70,6 +70,10 @@ class Rollout(Model):
     """The shares in force. They stay through an approval, and while pods load for the next step."""
     shadowed: bool = False
     """A shadow step has passed."""
+    feedback_targets: dict[str, str] = {}
+    """The address of each pod that has run it in shadow, and so waits for feedback."""
+    feedback_senders: list[str] = []
+    """The pods that are told those. An older one would refuse the field."""
     seen: bool = False
     """Users have been answered by it."""
     paused: Literal["Approval", "Timeout"] | None = None
