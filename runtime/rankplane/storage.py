@@ -3,28 +3,34 @@
 Credentials come from the environment. Calls give up within seconds, because their callers retry, visibly.
 """
 
+import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 import obstore
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, GenericError
 from obstore.store import HTTPStore, from_url
 
 from rankplane.contract.errors import InvalidError, UnavailableError
 
 if TYPE_CHECKING:
+    from obstore import GetResult
     from obstore.store import ClientConfig, ObjectStore, RetryConfig
 
 _BUCKET_SCHEMES = ("s3", "gs", "az")
 _WEB_SCHEMES = ("https", "http")
 _CHUNK_BYTES = 4 << 20
+_RESUME_PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4)
+_SETTING_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_")
 # The library's overall timeout would end a long download, so silence is what times out.
 _CLIENT: "ClientConfig" = {"allow_http": True, "connect_timeout": "5s", "read_timeout": "20s", "timeout": "24h"}
 _RETRY: "RetryConfig" = {
@@ -84,8 +90,7 @@ def chunks(uri: str) -> Iterator[memoryview]:
                 while block := source.read(_CHUNK_BYTES):
                     yield memoryview(block)
         else:
-            for chunk in obstore.get(*_locate(uri)).stream(_CHUNK_BYTES):
-                yield memoryview(chunk)
+            yield from _remote_chunks(uri)
 
 
 def download(uri: str, target: Path) -> None:
@@ -131,11 +136,44 @@ def _scheme(uri: str) -> str:
 def _locate(uri: str) -> tuple["ObjectStore", str]:
     if _scheme(uri) in _WEB_SCHEMES:
         parts = urlsplit(uri)
-        host = parts._replace(path="/").geturl()
-        return HTTPStore.from_url(host, client_options=_CLIENT, retry_config=_RETRY), unquote(parts.path).strip("/")
+        return _client(parts._replace(path="/").geturl(), ()), unquote(parts.path).strip("/")
     scheme, _, rest = uri.partition("://")
     bucket, _, key = rest.partition("/")
-    return from_url(f"{scheme}://{bucket}", client_options=_CLIENT, retry_config=_RETRY), key.strip("/")
+    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_SETTING_PREFIXES))
+    return _client(f"{scheme}://{bucket}", settings), key.strip("/")
+
+
+@lru_cache(maxsize=32)
+def _client(root: str, _settings: object) -> "ObjectStore":
+    """One for each bucket, so that its files share connections and credentials."""
+    connect = HTTPStore.from_url if _scheme(root) in _WEB_SCHEMES else from_url
+    return connect(root, client_options=_CLIENT, retry_config=_RETRY)
+
+
+def _remote_chunks(uri: str) -> Iterator[memoryview]:
+    """A download that is cut goes on from where it was, for as long as it gets further."""
+    store, key = _locate(uri)
+    answer: GetResult | None = obstore.get(store, key)
+    assert answer is not None
+    version, received, pauses = _version(answer), 0, iter(_RESUME_PAUSES_SECONDS)
+    while True:
+        try:
+            answer = answer or obstore.get(store, key, options={"range": {"offset": received}})
+            if _version(answer) != version:
+                raise UnavailableError(f"Cannot read {shown(uri)}: it changed during the download.")
+            for chunk in answer.stream(_CHUNK_BYTES // 4):
+                received, pauses = received + len(chunk), iter(_RESUME_PAUSES_SECONDS)
+                yield memoryview(chunk)
+            return
+        except GenericError:
+            if (pause := next(pauses, None)) is None:
+                raise
+            answer = None
+            time.sleep(pause)
+
+
+def _version(answer: "GetResult") -> object:
+    return answer.meta["e_tag"], answer.meta["size"], answer.meta["last_modified"]
 
 
 def _list_local(path: Path) -> list[File]:

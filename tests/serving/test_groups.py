@@ -1,23 +1,12 @@
 import signal
-import subprocess
 
 import grpc
 import pytest
 
 from rankplane.contract import ranker_pb2 as pb
+from tests.support.certificates import certify
 from tests.support.pod import Pod, release
 from tests.support.waiting import eventually
-
-
-def certify(folder, name):
-    """A self-signed certificate, which is its own authority."""
-    folder.mkdir(exist_ok=True)
-    key, certificate = folder / "tls.key", folder / "tls.crt"
-    subject = ["-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:shop.test", "-keyout", key, "-out", certificate]
-    command = ["openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", *subject]
-    subprocess.run(command, check=True, capture_output=True)
-    (folder / "ca.crt").write_bytes(certificate.read_bytes())
-    return certificate.read_bytes(), key.read_bytes()
 
 
 def rank(pod, credentials, scene):

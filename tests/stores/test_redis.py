@@ -1,5 +1,4 @@
 import asyncio
-import subprocess
 from contextlib import suppress
 
 import pytest
@@ -8,11 +7,13 @@ from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.sources import Store
 from rankplane.stores.redis_client import key_slot
 from rankplane.stores.redis_store import RedisStore
-from tests.support.server import program
+from tests.support.certificates import certify
 from tests.support.valkey import Valkey, valkey_cluster
 from tests.support.waiting import eventually, free_port
 
 CACHE = {"entries": 100, "ttl": "1h"}
+READER = "reader", "on", ">word", "~*", "-@all", "+@read"
+READER_SECRET = {"username": "reader", "password": "word"}
 
 
 @pytest.fixture
@@ -121,13 +122,44 @@ async def test_a_server_that_quotes_the_password_back_does_not_reveal_it(tmp_pat
         assert "my-word" not in str(refusal.value)
 
 
+def tls_options(folder, port, names):
+    certify(folder, "redis", names)
+    files = {"cert": "tls.crt", "key": "tls.key", "ca-cert": "ca.crt"}
+    options = (part for kind, name in files.items() for part in (f"--tls-{kind}-file", folder / name))
+    return ["--tls-port", port, "--tls-auth-clients", "no", *options]
+
+
+async def test_cluster_members_that_announce_addresses_are_checked_against_the_urls_host(
+    tmp_path, connect, write_secret
+):
+    port = free_port()
+    options = ["--cluster-enabled", "yes", "--cluster-port", free_port(), "--cluster-announce-ip", "127.0.0.1"]
+    with Valkey(
+        tmp_path / "valkey", *options, "--tls-cluster", "yes", *tls_options(tmp_path, port, "DNS:localhost")
+    ) as member:
+        member.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16_383)
+        secrets = write_secret({"ca.crt": (tmp_path / "ca.crt").read_text()})
+        store = connect(f"rediss://localhost:{port}", secrets=secrets, cluster=True)
+        await once_it_answers(store, ["a"])
+        await store._client._survey
+        assert store._client._owners[0].host == "127.0.0.1"
+        assert await store.fetch(["a"]) == [{}]
+
+
+async def test_a_user_who_may_only_read_is_served(valkey, connect, write_secret):
+    valkey.client.execute_command("ACL", "SETUSER", *READER)
+    valkey.client.hset("a", "city", 7)
+    assert await connect(valkey.url, secrets=write_secret(READER_SECRET)).fetch(["a"]) == [{"city": "7"}]
+
+
+async def test_a_secret_that_the_kubelet_mounted_empty_is_named(connect, write_secret):
+    with pytest.raises(UnavailableError, match='Secret "mine" does not exist or is empty'):
+        connect("redis://127.0.0.1:1", secrets=write_secret({"..data": ""}))
+
+
 async def test_tls_trusts_only_the_secrets_authority(tmp_path, connect, write_secret):
-    key, certificate, port = tmp_path / "tls.key", tmp_path / "tls.crt", free_port()
-    request = (
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run([program("openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True)
-    tls = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    certificate, port = tmp_path / "tls.crt", free_port()
+    tls = tls_options(tmp_path, port, "IP:127.0.0.1")
     with Valkey(tmp_path / "valkey", *tls) as server:
         server.client.hset("a", "city", 7)
         url = f"rediss://127.0.0.1:{port}"
@@ -139,7 +171,7 @@ async def test_tls_trusts_only_the_secrets_authority(tmp_path, connect, write_se
             connect(url, secrets=write_secret({"ca.crt": "text"}))
 
 
-async def test_a_cluster_is_followed_as_slots_move_and_a_member_freezes(tmp_path, connect):
+async def test_a_cluster_is_followed_as_slots_move_and_a_member_freezes(tmp_path, connect, write_secret):
     keys = [*(f"user:{number}" for number in range(30)), "{tag}a", "b{tag}", "{}", "é"]
     rows = [{"key": key} for key in keys]
     with valkey_cluster(tmp_path) as members:
@@ -151,6 +183,10 @@ async def test_a_cluster_is_followed_as_slots_move_and_a_member_freezes(tmp_path
             await connect(members[0].url).fetch(keys)
         store = connect(members[0].url, cluster=True)
         assert await store.fetch(keys) == rows
+        for member in members:
+            member.client.execute_command("ACL", "SETUSER", *READER)
+        reader = connect(members[0].url, secrets=write_secret(READER_SECRET), cluster=True)
+        assert await reader.fetch(keys) == rows
 
         moving, slot = keys[0], key_slot(keys[0])
         old = holders[moving]
@@ -169,6 +205,12 @@ async def test_a_cluster_is_followed_as_slots_move_and_a_member_freezes(tmp_path
         stuck = asyncio.create_task(store.fetch([key for key in keys if holders[key] is third]))
         assert await store.fetch([moving]) == rows[:1]
         stuck.cancel()
+
+        third.stop()
+        lost = next(key for key in keys if holders[key] is third)
+        for member in (new, old):
+            member.client.execute_command("CLUSTER", "SETSLOT", key_slot(lost), "NODE", new_id)
+        assert await once_it_answers(reader, [lost]) == [{}], "a user who may not list the members must find them too"
 
 
 async def test_a_replica_that_takes_over_is_found(tmp_path, connect):

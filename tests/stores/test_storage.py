@@ -1,3 +1,6 @@
+import socket
+import threading
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import obstore
@@ -66,3 +69,54 @@ def test_failures_name_the_cause_and_keep_secrets(minio, monkeypatch):
 def test_an_unknown_scheme_is_refused():
     with pytest.raises(InvalidError, match="hdfs://models/a: unknown scheme"):
         storage.read("hdfs://me:password@models/a")
+
+
+@contextmanager
+def cutting_proxy(server, after):
+    """Hangs up on each connection once it has passed on `after` bytes. Gives its URL and each connection's bytes."""
+    passed = []
+
+    def copy(source, target, place=None):
+        with suppress(OSError):
+            while (block := source.recv(1 << 16)) and (place is None or passed[place] < after):
+                target.sendall(block)
+                if place is not None:
+                    passed[place] += len(block)
+            target.shutdown(socket.SHUT_RDWR)
+
+    def serve(caller, place):
+        with caller, socket.create_connection((server.host, server.port)) as store:
+            threading.Thread(target=copy, args=(caller, store), daemon=True).start()
+            copy(store, caller, place)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                caller, _ = listener.accept()
+                passed.append(0)
+                threading.Thread(target=serve, args=(caller, len(passed) - 1), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", passed
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_files_share_a_connection_and_a_cut_download_resumes(minio, monkeypatch):
+    # The library resumes by itself only in a download's first seconds.
+    monkeypatch.setitem(storage._RETRY, "retry_timeout", timedelta(0))
+    content, large, small = bytes(range(251)) * 80_000, f"{minio.uri}/large", f"{minio.uri}/small"
+    storage.upload(content, large)
+    storage.upload(b"hello", small)
+    with cutting_proxy(minio, after=8 << 20) as (url, passed):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        assert [storage.read(small) for _ in range(5)] == [b"hello"] * 5 and len(passed) == 1
+        assert b"".join(storage.chunks(large)) == content
+        assert len(passed) >= 3 and sum(passed) < 1.3 * len(content)
+
+        download = storage.chunks(large)
+        next(download)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", minio.environment["AWS_ENDPOINT_URL"])
+        storage.upload(content[::-1], large)
+        with pytest.raises(UnavailableError, match="changed during the download"):
+            list(download)

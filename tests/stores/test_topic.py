@@ -62,6 +62,18 @@ def test_a_position_in_time_starts_where_the_broker_places_it(kafka, follow, mon
     assert values == [b"after"]
 
 
+@pytest.mark.parametrize(("second", "dropped", "is_gap"), [(15, 2, True), (35, 2, False), (15, 3, True)])
+def test_a_position_in_time_that_retention_has_passed_is_reported(kafka, follow, second, dropped, is_gap):
+    topic = kafka.topic()
+    for number in (1, 2, 3):
+        kafka.send(topic, b"%d" % number, timestamp=number * 10_000)
+    kafka.expire(topic, before=dropped)
+    follower, values = follow(topic, as_of=f"1970-01-01T00:00:{second}Z")
+    eventually(lambda: follower.caught_up, "the replay")
+    assert ("updates may be missing" in follower.report("items").problem) == is_gap
+    assert values == ([b"3"] if is_gap and dropped == 2 else [])
+
+
 @pytest.mark.parametrize("offset", [1, 9])
 def test_a_position_that_the_topic_does_not_hold_is_reported(kafka, follow, offset):
     topic = kafka.topic()

@@ -140,6 +140,27 @@ spec:
                           description: Whether the node's fields are the answer's candidate_fields, with a value a candidate,
                             or its fields.
                           type: boolean
+                        tls:
+                          type: object
+                          properties:
+                            secretRef:
+                              type: object
+                              required:
+                              - name
+                              properties:
+                                name:
+                                  description: A Secret in the service's namespace.
+                                  type: string
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  maxLength: 253
+                              description: A Secret with ca.crt, and tls.crt and tls.key for mutual TLS. Without ca.crt, public
+                                authorities are trusted.
+                            serverName:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: The name to expect in the server's certificate. Without it, the target's host.
+                          description: Connect with TLS.
                       description: Ask a feature service for fields.
                     model:
                       type: object
@@ -330,6 +351,27 @@ spec:
                               type: integer
                               minimum: 1
                               description: The server's batch limit. Larger requests are sent in parts.
+                            tls:
+                              type: object
+                              properties:
+                                secretRef:
+                                  type: object
+                                  required:
+                                  - name
+                                  properties:
+                                    name:
+                                      description: A Secret in the service's namespace.
+                                      type: string
+                                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                      maxLength: 253
+                                  description: A Secret with ca.crt, and tls.crt and tls.key for mutual TLS. Without ca.crt,
+                                    public authorities are trusted.
+                                serverName:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: The name to expect in the server's certificate. Without it, the target's host.
+                              description: Connect with TLS.
                           description: Run the model on an existing inference server. The bundle still supplies the features.
                         quota:
                           type: object

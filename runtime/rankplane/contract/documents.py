@@ -92,7 +92,7 @@ def _check_limits(content: bytes) -> None:
         if len(enclosing) + extent.depth > MAX_DEPTH:
             problem = problem or f"it is nested deeper than the limit of {MAX_DEPTH} levels"
         if problem:
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=typing.cast(yaml.Mark, event.start_mark))
         if isinstance(event, yaml.CollectionStartEvent):
             enclosing.append(extent)
         elif enclosing:

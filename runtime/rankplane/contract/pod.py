@@ -78,7 +78,8 @@ class PodSettings(Model):
 def read_secret(secrets: Path | None, reference: SecretRef | None) -> dict[str, str]:
     if reference is None:
         return {}
-    if secrets is None or not (secrets / reference.name).is_dir():
-        raise UnavailableError(f'Secret "{reference.name}" is not mounted. Create it beside the service.')
-    files = (file for file in (secrets / reference.name).iterdir() if not file.name.startswith("."))
+    # The kubelet mounts a missing optional Secret as a folder with nothing but its own hidden files.
+    files = list((secrets / reference.name).glob("[!.]*")) if secrets else []
+    if not files:
+        raise UnavailableError(f'Secret "{reference.name}" does not exist or is empty. Create it beside the service.')
     return {file.name: file.read_text(encoding="utf-8").rstrip("\r\n") for file in files}

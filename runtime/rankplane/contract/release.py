@@ -59,3 +59,4 @@ class Release(Model):
                 use["bundle"] = self.bundles[use["bundle"]].sha256
         for remote in (node.get("call", {}), model.get("server", {})):
             remote.pop("target", None)
+            remote.pop("tls", None)

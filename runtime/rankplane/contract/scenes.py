@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from rankplane.contract.base import DnsLabel, Duration, Identifier, Model, Name, ObjectName, Text, Uri
+from rankplane.contract.sources import SecretRef
 
 Formula = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -53,6 +54,13 @@ class CalibratedBundle(Model):
     """Calibrations by output name."""
 
 
+class ClientTls(Model):
+    secret_ref: SecretRef | None = None
+    """A Secret with ca.crt, and tls.crt and tls.key for mutual TLS. Without ca.crt, public authorities are trusted."""
+    server_name: Text | None = None
+    """The name to expect in the server's certificate. Without it, the target's host."""
+
+
 class InferenceServer(Model):
     target: Uri
     """A gRPC target that speaks the Open Inference Protocol, such as Triton, KServe or MLServer."""
@@ -62,6 +70,8 @@ class InferenceServer(Model):
     """The model's version there."""
     max_rows: Annotated[int, Field(ge=1)] | None = None
     """The server's batch limit. Larger requests are sent in parts."""
+    tls: ClientTls | None = None
+    """Connect with TLS."""
 
 
 class ModelNode(CalibratedBundle):
@@ -87,6 +97,8 @@ class Call(Model):
     """The gRPC target of a rankplane.v1.Features service."""
     per_candidate: bool = False
     """Whether the node's fields are the answer's candidate_fields, with a value a candidate, or its fields."""
+    tls: ClientTls | None = None
+    """Connect with TLS."""
 
 
 class Node(Model):
@@ -120,6 +132,11 @@ class Scene(Model):
 
     def models(self) -> dict[str, ModelNode]:
         return {node.name: node.model for node in self.nodes if node.model}
+
+    def remotes(self) -> list[Call | InferenceServer]:
+        """The user's own servers that it calls."""
+        targets = (node.call or (node.model and node.model.server) for node in self.nodes)
+        return [target for target in targets if target]
 
     def bundle_names(self) -> list[str]:
         uses = (use for model in self.models().values() for use in (model, model.light))

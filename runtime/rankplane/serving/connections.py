@@ -1,6 +1,6 @@
 """The connections that releases share: Redis, feature services, towers and inference servers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +11,12 @@ from rankplane.compiler.scenes.prepare import used_stores
 from rankplane.contract.base import digest
 from rankplane.contract.errors import concerning
 from rankplane.contract.release import Release
-from rankplane.contract.scenes import ModelNode, Scene
+from rankplane.contract.scenes import Call, InferenceServer, ModelNode, Scene
 from rankplane.contract.sources import Store
 from rankplane.engine.models.remote import RemoteModel
+from rankplane.pod.channels import ServerChannel
 from rankplane.pod.peers import Peers
-from rankplane.stores.feature_service import FeatureService
+from rankplane.stores.feature_service import MAX_ANSWER_BYTES, FeatureService
 from rankplane.stores.redis_store import RedisStore
 
 
@@ -26,36 +27,37 @@ class Connections:
         self.towers: Mapping[str, Sequence[str]] = {}
         self._secrets, self._peers = secrets, peers
         self._stores: dict[str, RedisStore] = {}
-        self._services: dict[str, FeatureService] = {}
+        self._servers: dict[str, ServerChannel] = {}
 
     def open(self, release: Release, scenes: Sequence[Scene]) -> None:
         for store in used_stores(release, scenes):
             if store.redis and _key(store) not in self._stores:
                 with concerning(f'store "{store.name}"'):
                     self._stores[_key(store)] = RedisStore(store, self._secrets)
-        for target in _call_targets(scenes) - self._services.keys():
-            self._services[target] = FeatureService(target)
+        for remote in (remote for scene in scenes for remote in scene.remotes()):
+            if _key(remote) not in self._servers:
+                most = MAX_ANSWER_BYTES if isinstance(remote, Call) else -1
+                with concerning(f"target {remote.target}"):
+                    self._servers[_key(remote)] = ServerChannel(remote.target, remote.tls, self._secrets, most)
 
     async def keep_only(self, releases: Sequence[Release]) -> None:
         stores = {_key(store) for release in releases for store in release.stores}
-        targets = _call_targets(scene for release in releases for scene in release.scenes)
-        unused: list[RedisStore | FeatureService] = [
-            *(self._stores.pop(key) for key in self._stores.keys() - stores),
-            *(self._services.pop(target) for target in self._services.keys() - targets),
-        ]
-        for connection in unused:
-            await connection.close()
+        remotes = {_key(remote) for release in releases for scene in release.scenes for remote in scene.remotes()}
+        for key in self._servers.keys() - remotes:
+            self._servers.pop(key).close()
+        for store in [self._stores.pop(key) for key in self._stores.keys() - stores]:
+            await store.close()
 
     def redis(self, store: Store) -> RedisStore:
         return self._stores[_key(store)]
 
-    def service(self, target: str) -> FeatureService:
-        return self._services[target]
+    def service(self, call: Call) -> FeatureService:
+        return FeatureService(call.target, self._servers[_key(call)].get)
 
     def remote(self, model: ModelNode, use: ModelUse) -> RemoteModel:
         signature, layout = use.bundle.signature, use.plan.layout
         if server := model.server:
-            channel = partial(self._peers.server, server.target)
+            channel = self._servers[_key(server)].get
             return RemoteModel(channel, server.model, server.version, signature, layout, True, server.max_rows)
         return RemoteModel(partial(self._tower, model.tower or ""), use.bundle.sha256, "1", signature, layout, False)
 
@@ -73,9 +75,5 @@ class Connections:
             return self._peers.pod(self.towers.get(name, ()))
 
 
-def _key(store: Store) -> str:
-    return digest(store.wire())
-
-
-def _call_targets(scenes: Iterable[Scene]) -> set[str]:
-    return {node.call.target for scene in scenes for node in scene.nodes if node.call}
+def _key(spec: Store | Call | InferenceServer) -> str:
+    return digest(spec.wire())

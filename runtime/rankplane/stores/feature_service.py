@@ -1,5 +1,6 @@
 """The client of a user's own gRPC feature service, for `call` nodes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grpc
@@ -9,13 +10,8 @@ from rankplane.contract.features_pb2 import FeaturesRequest, FeaturesResponse
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.values import python_values
 
-_OPTIONS = (
-    ("grpc.lb_policy_name", "round_robin"),
-    ("grpc.max_receive_message_length", 16 << 20),
-    # By default gRPC waits up to two minutes before it tries a restarted service again.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 2000),
-)
+MAX_ANSWER_BYTES = 16 << 20
+_GET = "/rankplane.v1.Features/Get"
 
 
 class Features(NamedTuple):
@@ -25,19 +21,18 @@ class Features(NamedTuple):
 
 
 class FeatureService:
-    """Belongs to the event loop that made it."""
+    """`channels` gives the channel for each call."""
 
-    def __init__(self, target: str) -> None:
-        self._target = target
-        self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
-        self._get = self._channel.unary_unary(
-            "/rankplane.v1.Features/Get", FeaturesRequest.SerializeToString, FeaturesResponse.FromString
-        )
+    def __init__(self, target: str, channels: Callable[[], grpc.aio.Channel]) -> None:
+        self._target, self._channels = target, channels
 
-    async def call(self, request: RankRequest, node: str, timeout: float) -> Features:
+    async def call(
+        self, request: RankRequest, node: str, timeout: float, metadata: tuple[tuple[str, str], ...] = ()
+    ) -> Features:
         """Cancelling this cancels the call on the service too."""
+        get = self._channels().unary_unary(_GET, FeaturesRequest.SerializeToString, FeaturesResponse.FromString)
         try:
-            response = await self._get(FeaturesRequest(node=node, request=request), timeout=timeout)
+            response = await get(FeaturesRequest(node=node, request=request), timeout=timeout, metadata=metadata)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(f"{self._target} gave {error.code().name}: {error.details()}") from None
         if response is None:
@@ -50,6 +45,3 @@ class FeatureService:
                     f'{self._target}: candidate_fields["{name}"] must list a value for each of {candidates} candidates.'
                 )
         return Features(python_values(response.fields), candidate_fields)
-
-    async def close(self) -> None:
-        await self._channel.close()

@@ -36,13 +36,15 @@ class RedisClient:
             raise InvalidError("A Redis URL takes no query. Remove it, and give a password as a secret.")
         if not host:
             raise InvalidError(f"{redis.url} is not of the form redis://host:port or redis://host:port/database.")
-        self._settings = LinkSettings(partial(_handshake, secret, database, url.scheme == "rediss"), patience)
+        self._settings = LinkSettings(partial(_handshake, secret, database, url.scheme == "rediss"), patience, host)
         self._settings.handshake()  # A missing or wrong Secret is an error now, and not lateness later.
         self._links: dict[tuple[str, int], Link] = {}
         self._seed = self._link(host, port)
         self._owners = [self._seed] * _SLOTS if redis.cluster else None
         self._survey: asyncio.Task[None] | None = None
         self._surveyed_at = -math.inf
+        self._suspect: Link | None = None
+        """The member that failed last."""
 
     async def run(self, commands: Sequence[Command], within: float = math.inf) -> list[Any]:
         """One round trip to each server involved. Each command has one key, which comes right after its name."""
@@ -88,6 +90,7 @@ class RedisClient:
                 return (await link.run(asked, within))[1::2]
             return await link.run(commands, within)
         except (UnavailableError, asyncio.CancelledError):
+            self._suspect = link
             self._resurvey()  # A replica may have taken over. Under a budget, a frozen member only shows as lateness.
             raise
 
@@ -119,6 +122,10 @@ class RedisClient:
                     for gone in set(self._links.values()) - in_use.union(self._owners):
                         self._links.pop((gone.host, gone.port)).close()
                     return
+                if self._suspect and member is not self._suspect:
+                    # This user may not list the members, so one that answers must say where the slots are now.
+                    self._owners[:] = [member if owner is self._suspect else owner for owner in self._owners]
+                    self._suspect = None
 
     def _link(self, host: str, port: int) -> Link:
         if (host, port) not in self._links:

@@ -6,12 +6,14 @@ The commands of one turn of the loop leave in one write, so nodes that are ready
 """
 
 import asyncio
+import ipaddress
 import math
 import os
 import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import hiredis
@@ -35,6 +37,8 @@ class LinkSettings(NamedTuple):
     """Called for each new connection, so that a rotated password takes effect."""
     patience: float
     """A server that is silent for this many seconds, twice running, counts as down."""
+    cluster_name: str = ""
+    """The URL's host, which the certificate of a member that announces only its address may carry instead."""
 
 
 class Link:
@@ -43,6 +47,7 @@ class Link:
     def __init__(self, host: str, port: int, settings: LinkSettings) -> None:
         self.host, self.port, self._settings = host, port, settings
         self._name = f"Redis at {host}:{port}"
+        self._certified_names = list(dict.fromkeys([(_is_address(host) and settings.cluster_name) or host, host]))
         self._connection: _Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._problem = ""
@@ -82,15 +87,16 @@ class Link:
         self._unanswered_since = math.inf
 
     async def _connect(self) -> None:
-        handshake, patience = self._settings
+        handshake, patience, _ = self._settings
         connection = _Connection(patience, self._note_answer)
         try:
             greeting, tls = handshake()
             async with asyncio.timeout(2 * patience):
-                await asyncio.get_running_loop().create_connection(lambda: connection, self.host, self.port, ssl=tls)
+                await self._open(connection, tls)
                 commands = [*greeting, ("PING",)]
                 for command, reply in zip(commands, await connection.send(commands), strict=True):
-                    if isinstance(reply, hiredis.ReplyError):
+                    # A user who may only read is refused PING, which is answer enough.
+                    if isinstance(reply, hiredis.ReplyError) and (command[0], str(reply)[:6]) != ("PING", "NOPERM"):
                         raise ConnectionError(_refusal(command, str(reply)))
             self._connection, self._problem, self._pause = connection, "", _FIRST_PAUSE_SECONDS
         except (OSError, UnicodeError, RankplaneError) as error:
@@ -103,6 +109,16 @@ class Link:
             self._connecting = None
             if self._connection is not connection:
                 connection.abort(self._problem)
+
+    async def _open(self, connection: "_Connection", tls: ssl.SSLContext | None) -> None:
+        connect = partial(asyncio.get_running_loop().create_connection, lambda: connection, self.host, self.port)
+        for name in self._certified_names:
+            try:
+                await connect(ssl=tls, server_hostname=name if tls else None)
+                return
+            except ssl.SSLCertVerificationError:
+                if name == self.host:
+                    raise
 
 
 class _Connection(asyncio.Protocol):
@@ -174,6 +190,14 @@ class _Connection(asyncio.Protocol):
         self._watchdog = self._loop.call_later(self._patience, self._watch)
         if self._silences > 2:
             self.abort("it stopped answering")
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def _refusal(command: Command, reply: str) -> str:

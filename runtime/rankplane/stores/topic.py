@@ -32,6 +32,8 @@ _BATCH_MESSAGES, _BATCH_SECONDS = 2048, 0.2
 _ASK_SECONDS, _RETRY_SECONDS = 3.0, 1.0
 _CLOSE_SECONDS, _BEHIND_SECONDS = 1.0, 5.0
 _NICENESS = 5
+_USUAL_RETENTION_SECONDS = 7 * 24 * 3600
+_MAY_BE_MISSING = "so updates may be missing. Publish a newer snapshot or bundle, and check the topic's retention."
 _DEFAULTS = {
     "group.id": "rankplane",  # The library insists on one. It is never joined.
     "client.id": "rankplane",
@@ -187,14 +189,35 @@ class Follower:
             if found.error:
                 raise KafkaException(found.error)
             offset = end if found.offset < 0 else min(found.offset, end)
+            if first and self._begins_after(consumer, partition, first, end, moment.offset):
+                self._gap = (
+                    f'Topic "{topic}" partition {partition} holds nothing as old as {self._start.as_of.isoformat()}, '
+                    f"and has dropped {first:,} messages, {_MAY_BE_MISSING}"
+                )
+                offset = first
         if offset is not None and not first <= offset <= end:
             self._gap = (
                 f'Topic "{topic}" partition {partition} holds offsets {first:,} to {end:,}, and {offset:,} was next, '
-                "so updates may be missing. Publish a newer snapshot or bundle, and check the topic's retention."
+                f"{_MAY_BE_MISSING}"
             )
             offset = None
         self._ends[partition] = end
         self._next[partition] = first if offset is None else offset
+
+    def _begins_after(self, consumer: Consumer, partition: int, first: int, end: int, moment_ms: int) -> bool:
+        """Whether what the partition has dropped may include messages from after the moment."""
+        oldest = None
+        if first < end:
+            consumer.assign([TopicPartition(self._kafka.topic, partition, first)])
+            oldest = consumer.poll(_ASK_SECONDS)
+            consumer.unassign()
+            if oldest is None:
+                raise UnavailableError("its oldest message did not arrive in time")
+            if (error := oldest.error()) and error.code() != KafkaError._PARTITION_EOF:
+                raise KafkaException(error)
+        if oldest is None or oldest.error():
+            return time.time() - moment_ms / 1000 > _USUAL_RETENTION_SECONDS
+        return oldest.timestamp()[1] > moment_ms
 
     def _take(self, events: list[Any]) -> None:
         messages, reached = [], {}

@@ -72,9 +72,14 @@ def live_releases(record: Record) -> Iterator[Release]:
 
 
 def secrets_in_use(spec: RankServiceSpec, record: Record | None) -> frozenset[str]:
-    """Every Secret that the spec's or a live release's stores and streams name, and so must be mounted."""
-    live = live_releases(record) if record else ()
+    """Every Secret that the spec's or a live release's stores, streams and targets name, and so must be mounted."""
+    live = list(live_releases(record)) if record else []
     stores = [*spec.stores, *(store for release in live for store in release.stores)]
     streams = [spec.items.deltas, record.items.deltas if record else None, spec.embedding_updates, spec.dump]
-    users = [*(store.redis for store in stores), *(stream.kafka for stream in streams if stream)]
+    scenes = [*spec.scenes, *(scene for release in live for scene in release.scenes)]
+    users = [
+        *(store.redis for store in stores),
+        *(stream.kafka for stream in streams if stream),
+        *(remote.tls for scene in scenes for remote in scene.remotes()),
+    ]
     return frozenset(user.secret_ref.name for user in users if user and user.secret_ref)

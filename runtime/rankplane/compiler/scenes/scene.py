@@ -10,7 +10,7 @@ from rankplane.compiler.scenes.blueprint import Blueprint, ModelUse
 from rankplane.contract.base import seconds
 from rankplane.contract.errors import RequestError, suggestion
 from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.contract.scenes import ModelNode, Node
+from rankplane.contract.scenes import Call, ModelNode, Node
 from rankplane.contract.sources import Store
 from rankplane.engine.combining import Combine
 from rankplane.engine.engine import Graph, Step
@@ -34,7 +34,7 @@ class Remotes(Protocol):
 
     def redis(self, store: Store) -> RedisStore: ...
 
-    def service(self, target: str) -> FeatureService: ...
+    def service(self, call: Call) -> FeatureService: ...
 
     def remote(self, model: ModelNode, use: ModelUse) -> RemoteModel: ...
 
@@ -130,7 +130,7 @@ class _Builder:
         if node.model:
             end = self._add_model(node, node.model, inputs, first)
         elif node.call:
-            call = ServiceCall(node, not once, self._resources.remotes.service(node.call.target))
+            call = ServiceCall(node, not once, self._resources.remotes.service(node.call))
             end = self._add(call, inputs if once else inputs | {first})
         else:
             end = self._add_fetch(node, inputs, first)
