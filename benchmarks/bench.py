@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import hashlib
 import itertools
+import random
 import statistics
 import tempfile
 import time
@@ -12,15 +14,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 
-from benchmarks import machine
-from benchmarks.clients import rank_cost
+from benchmarks import machine, variants
+from benchmarks.ads104.generate import ITEMS, REQUESTS
+from benchmarks.clients import Server, rank_cost
+from benchmarks.installs import CURRENT, kept_bundle
 from benchmarks.pods import Pod, run_pod
 from benchmarks.results import Figure, Section
 from benchmarks.workload import Workload
-from rankplane.bundles.build import build_bundle
-from rankplane.columns import Array
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.release import BundleRef, Release
 from rankplane.contract.sources import Items
@@ -33,9 +37,9 @@ UNDEGRADED_SHARE = 0.995
 
 @dataclass(frozen=True)
 class Sizes:
-    items: int = 1_000_000
+    items: int = ITEMS
     small_items: int = 20_000
-    requests: int = 2000
+    requests: int = REQUESTS
     rounds: int = 3
     round_seconds: float = 1.5
     swaps: int = 100
@@ -52,8 +56,16 @@ class Settings(NamedTuple):
     cache: Path
     """The pods'."""
     out: Path
-    kuairand: Path
+    keeps_bundles: bool
+    kuairand: Path | None
+    zoo: Path | None
     device: Literal["cpu", "cuda"]
+
+
+class LoadedCost(NamedTuple):
+    cpu_ms: float
+    """The server's, for a request."""
+    summary: Summary
 
 
 class Bench:
@@ -69,20 +81,35 @@ class Bench:
         figure = Figure(name=name, value=value, unit=unit, **details)
         self.section.figures.append(figure)
         print(
-            f"  {figure.name:<62}{figure.measured:<20}{figure.target:<9}{figure.verdict:<7} {figure.note}", flush=True
+            f"  {figure.name:<76}{figure.measured:<19} {figure.target:<9}{figure.verdict:<7} {figure.note}", flush=True
         )
 
-    def record_latency(self, name: str, value: float, unit: str, undegraded: float, note: str, **limit: float) -> None:
-        counts = undegraded >= UNDEGRADED_SHARE
-        self.record(name, value, unit, counts=counts, note=f"{note}; {undegraded:.2%} undegraded", **limit)
+    def record_latency(self, name: str, value: float, unit: str, undegraded: float, note: str, **details: Any) -> None:
+        counts = details.pop("counts", True) and undegraded >= UNDEGRADED_SHARE
+        self.record(name, value, unit, counts=counts, note=f"{note}; {undegraded:.2%} undegraded", **details)
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def bundle(self, name: str, model: Path, **options: Any) -> dict[str, BundleRef]:
+    def bundle(self, name: str, model: Path, *options: object) -> dict[str, BundleRef]:
+        """`options` are those of `rankplane bundle build`."""
         if name not in self._bundles:
-            self._bundles[name] = build_bundle(model, name, self.folder(), **options).ref
+            if self.settings.keeps_bundles and not model.is_relative_to(self.scratch):
+                source = hashlib.sha256(f"{model} {self.workload.id}".encode()).hexdigest()[:12]
+                self._bundles[name] = kept_bundle(f"bundle-{name}-{source}", CURRENT, model, name, *options)
+            else:
+                self._bundles[name] = CURRENT.build(model, name, self.folder(), *options)
         return {name: self._bundles[name]}
+
+    def fresh(self) -> dict[str, BundleRef]:
+        """ads104 with weights that are new at every run, so that not even a kept cache has them."""
+        if "fresh" not in self._bundles:
+            variants.retrained(self.workload.model(), folder := self.folder(), factor=random.uniform(0.99, 0.999))
+            self.bundle("fresh", folder)
+        return {"fresh": self._bundles["fresh"]}
+
+    def two_tower(self) -> dict[str, BundleRef]:
+        return self.bundle("two-tower", self.workload.model(variants.two_tower))
 
     def ads(self) -> dict[str, BundleRef]:
         return self.bundle("ads104", self.workload.model())
@@ -124,20 +151,29 @@ class Bench:
             pod.serve(items=items, stable=release, **more)
             yield pod
 
-    def capacity(self, pod: Pod, requests: Sequence[RankRequest]) -> float:
+    def capacity(self, pod: Server, requests: Sequence[RankRequest]) -> float:
         """Requests a second at full quality. The pod's release must have no deadline, which could lower a cost."""
         costs = [rank_cost(pod, requests, self.sizes.round_seconds).cpu_ms for _ in range(self.sizes.rounds)]
         return 1000 / statistics.median(costs)
 
-    def offer(self, pod: Pod, requests: Sequence[RankRequest], rate: float, seconds: float, **how: Any) -> Summary:
+    def offer(self, pod: Server, requests: Sequence[RankRequest], rate: float, seconds: float, **how: Any) -> Summary:
         with self.load(pod, requests, rate, seconds=seconds, **how) as load:
             return summarise(load.wait())
 
+    def loaded_cost(
+        self, pod: Server, requests: Sequence[RankRequest], rate: float, seconds: float, seed: int = 0
+    ) -> LoadedCost:
+        before = machine.cpu_seconds(pod.pid)
+        summary = self.offer(pod, requests, rate, seconds, seed=seed)
+        return LoadedCost(1000 * (machine.cpu_seconds(pod.pid) - before) / summary.requests, summary)
+
     @contextlib.contextmanager
-    def load(self, pod: Pod, requests: Sequence[RankRequest], rate: float, **how: Any) -> Iterator[Load]:
+    def load(self, pod: Server, requests: Sequence[RankRequest], rate: float, **how: Any) -> Iterator[Load]:
         gc.collect()
         gc.freeze()  # or the client's own collections would be counted in the server's tail
-        with Load([pod.target], requests, rate, **how) as load:
+        # Each round starts elsewhere, or a short one would meet only rows that the last left in the CPU's caches.
+        first = random.Random(how.get("seed", 0)).randrange(len(requests))
+        with Load([pod.target], [*requests[first:], *requests[:first]], rate, **how) as load:
             yield load
 
     def bare_round(self) -> float:
@@ -156,7 +192,7 @@ class Bench:
         return statistics.median(self.bare_round() for _ in range(self.sizes.rounds))
 
     @cached_property
-    def _bare_model(self) -> tuple[onnxruntime.InferenceSession, list[dict[str, Array]]]:
+    def _bare_model(self) -> tuple[onnxruntime.InferenceSession, list[dict[str, NDArray[np.int64]]]]:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(self.workload.model() / "model.onnx", options)
@@ -170,6 +206,10 @@ def median_ms(rounds: Sequence[Summary], quantile: str) -> float:
     return statistics.median(each.latency_ms[quantile] for each in rounds)
 
 
+def median_ratio(rounds: Sequence[float], peer_rounds: Sequence[float]) -> float:
+    return statistics.median(own / other for own, other in zip(rounds, peer_rounds, strict=True))
+
+
 def share(rounds: Sequence[Summary], level: str = "none") -> float:
     """Of all the rounds' requests."""
     return sum(each.degradation[level] * each.requests for each in rounds) / sum(each.requests for each in rounds)
@@ -179,6 +219,13 @@ def growth(samples: Sequence[int]) -> tuple[float, float]:
     """The medians of the second fifth, when buffers have filled, and of the last."""
     fifth = max(1, len(samples) // 5)
     return statistics.median(samples[fifth : 2 * fifth]), statistics.median(samples[-fifth:])
+
+
+def pause(seconds: float) -> tuple[float, float]:
+    """Sleeps, and gives the span."""
+    began = time.monotonic()
+    time.sleep(seconds)
+    return began, time.monotonic()
 
 
 def between(calls: Sequence[Call], start: float, end: float) -> Summary:

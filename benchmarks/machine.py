@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import socket
+import time
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -37,6 +38,11 @@ def ticks() -> tuple[int, int]:
     return counts[7], sum(counts)
 
 
+def idle_seconds(cpu: int) -> float:
+    (line,) = re.findall(rf"^cpu{cpu} (.*)", Path("/proc/stat").read_text(), re.MULTILINE)
+    return sum(map(int, line.split()[3:5])) / _TICKS
+
+
 @contextlib.contextmanager
 def pinned(*cpus: int) -> Iterator[None]:
     """Moves the calling thread, and so whatever it starts."""
@@ -62,4 +68,18 @@ def family(pid: int) -> dict[int, list[str]]:
 
 def cpu_seconds(pid: int) -> float:
     """User and system time of every thread and child, ended ones included."""
-    return sum(int(count) for fields in family(pid).values() for count in fields[11:15]) / _TICKS
+    seconds = 0.0
+    for member, fields in family(pid).items():
+        with contextlib.suppress(OSError):
+            # The id that clock_getcpuclockid(3) gives. The stat file counts only in hundredths of a second.
+            seconds += time.clock_gettime(~member << 3 | 2) + (int(fields[13]) + int(fields[14])) / _TICKS
+    return seconds
+
+
+def thread_seconds(pid: int) -> dict[int, float]:
+    """The CPU time of each living thread."""
+    seconds = {}
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(*GONE):
+            seconds[int(task.name)] = int((task / "schedstat").read_text().split()[0]) / 1e9
+    return seconds

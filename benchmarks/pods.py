@@ -2,26 +2,20 @@
 
 import contextlib
 import http.client
-import json
 import os
 import secrets
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from google.protobuf import json_format
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
-
+from benchmarks.installs import CURRENT, Install
 from benchmarks.machine import free_port
 from benchmarks.memory import memory_bytes
 from rankplane.contract.assignment import Assignment
 from rankplane.contract.errors import InvalidError, UnavailableError
-from rankplane.contract.pod import ASSIGNMENT_PATH, EXPLAIN_PATH, REPORT_PATH, SETTINGS_VARIABLE, PodSettings
-from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.contract.pod import ASSIGNMENT_PATH, REPORT_PATH, SETTINGS_VARIABLE, PodSettings
 from rankplane.contract.report import Report
 
 _WAIT_SECONDS = 400
@@ -30,7 +24,9 @@ _MEMORY_BYTES = 16 << 30
 
 
 class Pod:
-    def __init__(self, settings: PodSettings, cpus: Sequence[int]) -> None:
+    def __init__(
+        self, settings: PodSettings, cpus: Sequence[int], install: Install, variables: Mapping[str, str]
+    ) -> None:
         self.target, self.cache = f"127.0.0.1:{settings.port}", settings.cache
         self.started = time.monotonic()
         self._settings = settings
@@ -39,8 +35,9 @@ class Pod:
         module = "rankplane.tower" if settings.tower else "rankplane.serving"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                ["taskset", "--cpu-list", ",".join(map(str, cpus)), sys.executable, "-m", module],
-                env={**os.environ, SETTINGS_VARIABLE: settings.model_dump_json()},
+                ["taskset", "--cpu-list", ",".join(map(str, cpus)), install.python, "-m", module],
+                # Without defaults, here and in assignments, since an earlier release refuses fields that it lacks.
+                env={**os.environ, **variables, SETTINGS_VARIABLE: settings.model_dump_json(exclude_defaults=True)},
                 stdout=log,
                 stderr=log,
             )
@@ -49,7 +46,7 @@ class Pod:
     def assign(self, **changes: Any) -> None:
         """Pushes the last assignment with these fields changed."""
         self._assigned |= {**changes, "epoch": self._assigned["epoch"] + 1}
-        self._request(self._settings.admin_port, "PUT", ASSIGNMENT_PATH, Assignment(**self._assigned).model_dump_json())
+        self._request("PUT", ASSIGNMENT_PATH, Assignment(**self._assigned).model_dump_json(exclude_defaults=True))
 
     def serve(self, **changes: Any) -> None:
         """Assigns, and returns once all of it is warm."""
@@ -57,7 +54,7 @@ class Pod:
         self.wait_until_warm()
 
     def report(self) -> Report:
-        return Report.model_validate_json(self._request(self._settings.admin_port, "GET", REPORT_PATH))
+        return Report.model_validate_json(self._request("GET", REPORT_PATH))
 
     def wait(self, what: str, reached: Callable[[Report], object], every: float = 0.1) -> Report:
         """Gives up as soon as the process ends or anything fails to load."""
@@ -80,26 +77,15 @@ class Pod:
 
         return self.wait("the releases to be warm", is_warm, every)
 
-    def explain(self, request: RankRequest) -> dict[str, Any]:
-        answer = self._request(self._settings.admin_port, "POST", EXPLAIN_PATH, json_format.MessageToJson(request))
-        return dict(json.loads(answer))
-
-    def metrics(self) -> list[Sample]:
-        text = self._request(self._settings.metrics_port, "GET", "/metrics").decode()
-        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-
     def memory(self) -> int:
         return memory_bytes(self.pid, self.cache)
 
     def close(self) -> None:
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(20)
-        self._process.kill()
-        self._process.wait()
+        stop(self._process)
 
-    def _request(self, port: int, method: str, path: str, body: str | None = None) -> bytes:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+    def _request(self, method: str, path: str, body: str | None = None) -> bytes:
+        connection = http.client.HTTPConnection("127.0.0.1", self._settings.admin_port, timeout=60)
+        with contextlib.closing(connection):
             connection.request(method, path, body, {"Authorization": f"Bearer {self._settings.token_file.read_text()}"})
             response = connection.getresponse()
             content = response.read()
@@ -108,11 +94,25 @@ class Pod:
         return content
 
 
+def stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(20)
+    process.kill()
+    process.wait()
+
+
 @contextlib.contextmanager
 def run_pod(
-    state: Path, cache: Path, cpus: Sequence[int], tower: str = "", device: Literal["cpu", "cuda"] = "cpu"
+    state: Path,
+    cache: Path,
+    cpus: Sequence[int],
+    tower: str = "",
+    device: Literal["cpu", "cuda"] = "cpu",
+    install: Install = CURRENT,
+    **variables: str,
 ) -> Iterator[Pod]:
-    """Listening, with no assignment yet."""
+    """Listening, with no assignment yet. `variables` are added to its environment."""
     (state / "token").write_text(secrets.token_hex())
     settings = PodSettings(
         service="bench",
@@ -127,6 +127,6 @@ def run_pod(
         cores=len(cpus),
         memory_bytes=_MEMORY_BYTES,
     )
-    with contextlib.closing(Pod(settings, cpus)) as pod:
+    with contextlib.closing(Pod(settings, cpus, install, variables)) as pod:
         pod.wait("the admin API", lambda _: True, every=0.02)
         yield pod

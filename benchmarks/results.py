@@ -6,9 +6,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from rankplane.contract.errors import InvalidError
+from rankplane.contract.errors import InvalidError, RankplaneError
 
 Point = dict[str, float]
+
+
+class NotRunError(RankplaneError):
+    """The rest of a section needs something that this repository does not hold. That is no failure."""
 
 
 class Figure(BaseModel):
@@ -19,7 +23,9 @@ class Figure(BaseModel):
     at_least: float | None = None
     note: str = ""
     counts: bool = True
-    """False when the run broke a condition of the measurement, which the note then names."""
+    """False when the run broke a condition of the measurement, which the note then names. That misses a target."""
+    headline: bool = False
+    """It goes in the first table, and not in its section's."""
 
     @property
     def measured(self) -> str:
@@ -33,11 +39,11 @@ class Figure(BaseModel):
 
     @property
     def verdict(self) -> str:
-        if not self.counts:
-            return "does not count"
-        if self.at_most is not None:
-            return "met" if self.value <= self.at_most else "missed"
-        return "" if self.at_least is None else "met" if self.value >= self.at_least else "missed"
+        if not self.target:
+            return "" if self.counts else "does not count"
+        too_high = self.at_most is not None and not self.value <= self.at_most
+        too_low = self.at_least is not None and not self.value >= self.at_least
+        return "missed" if too_high or too_low or not self.counts else "met"
 
 
 class Section(BaseModel):
@@ -49,6 +55,8 @@ class Section(BaseModel):
     curve: list[Point] = []
     error: str = ""
     """Why it stopped early. The figures before that stand."""
+    not_run: str = ""
+    """What the rest of it lacked."""
 
 
 class Results(BaseModel):

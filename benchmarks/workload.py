@@ -1,7 +1,6 @@
 """The ads104 workload and the models made from it. Each is made once, and kept between runs."""
 
 import copy
-import hashlib
 import itertools
 import json
 import subprocess
@@ -12,99 +11,90 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from google.protobuf import json_format
+from numpy.typing import NDArray
 
-from benchmarks import variants
-from rankplane.bundles.warmup import read_requests
-from rankplane.cache import Cache
-from rankplane.columns import Array
+from benchmarks import graphs, variants
+from benchmarks.ads104 import generate
+from benchmarks.ads104.data import CANDIDATES
+from benchmarks.ads104.reference import joined
+from benchmarks.installs import ROOT
+from benchmarks.kept import fingerprint, keep
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.contract.values import python_values
 
-CANDIDATES = 200
-
-
-def fingerprint(*sources: Path) -> str:
-    """For the key of what these files make, so that an edit makes it again."""
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+_FILES = ("model", "items.parquet", "users.parquet", "requests.jsonl", "expected.jsonl", "tensors.npz")
+_LOGGED_REQUESTS = 20
 
 
 class Workload:
-    def __init__(self, generator: Path, cache: Cache, items: int, requests: int) -> None:
-        self.items = items
-        self._generator, self._cache, self._requests = generator, cache, requests
+    def __init__(self, folder: Path) -> None:
+        if missing := [name for name in _FILES if not (folder / name).exists()]:
+            raise InvalidError(f"{folder} is not a generated workload: it lacks {', '.join(missing)}.")
+        self.folder = folder.resolve()
+        self.items = pq.read_metadata(folder / "items.parquet").num_rows
+        self.id = fingerprint(folder / "expected.jsonl")
+        """The scores depend on all the rest."""
 
-    @cached_property
-    def folder(self) -> Path:
-        if not (script := self._generator / "generate.py").exists():
-            raise InvalidError(f"{script} does not exist. Give the workload generator's folder as --workload.")
+    @classmethod
+    def generated(cls, items: int, requests: int) -> "Workload":
+        def make(folder: Path) -> None:
+            print(f"  generating ads104 with {items:,} items", flush=True)
+            # In a child, which gives its memory back.
+            command = [sys.executable, "-m", generate.__name__, str(folder), str(items), str(requests)]
+            subprocess.run(command, cwd=ROOT, check=True)
 
-        def generate(folder: Path) -> None:
-            sizes = ["--items", str(self.items), "--requests", str(self._requests)]
-            subprocess.run([sys.executable, "-B", script, folder, *sizes], check=True)
-
-        return self._cache.entry("workloads", f"{self.items}-{self._requests}-{fingerprint(script)}", generate)
+        sources = fingerprint(*Path(generate.__file__).parent.glob("*.py"), Path(graphs.__file__))
+        return cls(keep(f"ads104-{items}-{requests}-{sources}", make))
 
     @cached_property
     def _recorded(self) -> list[RankRequest]:
-        return list(read_requests(self.folder / "requests.jsonl"))
+        return read_requests(self.folder / "requests.jsonl")
 
     def resized(self, items: int) -> "Workload":
-        """The same model over another catalogue."""
-        return Workload(self._generator, self._cache, items, self._requests)
+        """The same features over another catalogue."""
+        return Workload.generated(items, len(self._recorded))
 
     def requests(self, candidates: int = CANDIDATES, count: int | None = None) -> list[RankRequest]:
         """For more candidates than were recorded, a request borrows those of the ones after it."""
-        recorded = copy.deepcopy(self._recorded)
-        lists = [request.item_ids[:] for request in recorded]
-        for index, request in enumerate(recorded[:count]):
+        lists = [request.item_ids[:] for request in self._recorded]
+        requests = copy.deepcopy(self._recorded[:count])
+        for index, request in enumerate(requests):
             chosen: dict[int, None] = {}
             for ids in itertools.chain(lists[index:], lists[:index]):
                 chosen |= dict.fromkeys(ids)
                 if len(chosen) >= candidates:
                     break
             request.item_ids[:] = list(chosen)[:candidates]
-        return recorded[:count]
+        return requests
 
     def expected_scores(self) -> list[list[float]]:
         """Of the first requests."""
         return [json.loads(line)["scores"] for line in (self.folder / "expected.jsonl").read_text().splitlines()]
 
-    def tensors(self) -> list[dict[str, Array]]:
+    def tensors(self) -> list[dict[str, NDArray[np.int64]]]:
         """The exported model's inputs for the first requests."""
         with np.load(self.folder / "tensors.npz") as stored:
             stacked = dict(stored)
         return [dict(zip(stacked, row, strict=True)) for row in zip(*stacked.values(), strict=True)]
 
-    def rows(self, count: int = 20) -> Path:
-        """The first requests joined with their users and items, as a training pipeline would have logged them."""
+    def rows(self) -> Path:
+        """The first requests as training rows, for quantising."""
 
         def write(folder: Path) -> None:
-            requests = self.requests()[:count]
-            logged = [(request, item) for request in requests for item in request.item_ids]
-            keys: dict[str, Any] = {
-                "user": [request.user_id for request, _ in logged],
-                "item": [item for _, item in logged],
-            }
-            tables = {"request": pa.Table.from_pylist([python_values(request.context) for request, _ in logged])}
-            for source, wanted in keys.items():
-                table = pq.read_table(self.folder / f"{source}s.parquet")
-                tables[source] = table.take(pc.index_in(pa.array(wanted), table[f"{source}_id"]))
-            columns = {
-                f"{source}.{name}": table[name] for source, table in tables.items() for name in table.schema.names
-            }
-            pq.write_table(pa.table(columns), folder / "rows.parquet")
+            users, items = (pq.read_table(self.folder / f"{name}.parquet") for name in ("users", "items"))
+            pq.write_table(joined(self._recorded[:_LOGGED_REQUESTS], users, items), folder / "rows.parquet")
 
-        return self.keep(f"rows-{self.folder.name}", write) / "rows.parquet"
+        return keep(f"rows-{self.id}", write) / "rows.parquet"
 
     def model(self, variant: Callable[..., None] | None = None, **options: Any) -> Path:
         if variant is None:
             return self.folder / "model"
-        key = "-".join([variant.__name__, *map(str, options.values()), fingerprint(Path(variants.__file__))])
-        return self.keep(key, lambda folder: variant(self.folder / "model", folder, **options))
+        sources = fingerprint(Path(variants.__file__), Path(graphs.__file__))
+        name = "-".join([variant.__name__, *map(str, options.values()), self.id, sources])
+        return keep(name, lambda folder: variant(self.folder / "model", folder, **options))
 
-    def keep(self, key: str, make: Callable[[Path], None]) -> Path:
-        return self._cache.entry("inputs", key, make)
+
+def read_requests(path: Path) -> list[RankRequest]:
+    return [json_format.Parse(line, RankRequest()) for line in path.read_text(encoding="utf-8").splitlines()]

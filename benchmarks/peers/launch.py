@@ -19,6 +19,7 @@ from rankplane.contract.inference_pb2 import ModelReadyRequest, ModelReadyRespon
 
 PEERS = ("mlserver", "pytriton")
 MODEL, VERSION = "model", "1"
+INFER = "/inference.GRPCInferenceService/ModelInfer"
 ENVIRONMENTS = CACHE_HOME / "peers"
 _START_SECONDS = 240
 

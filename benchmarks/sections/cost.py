@@ -1,126 +1,107 @@
-"""A request's CPU time beside the bare model's and other servers', and where that time goes."""
+"""A request's CPU time beside the bare model's and other servers'."""
 
 import contextlib
 import statistics
-import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from collections.abc import Mapping
 
 import numpy as np
 
 from benchmarks import machine
-from benchmarks.bench import Bench
-from benchmarks.clients import Cost, one_at_a_time, rank, rank_cost
-from benchmarks.peers.launch import MODEL, PEERS, VERSION, is_installed, run_peer
-from benchmarks.pods import Pod
-from benchmarks.workload import CANDIDATES
-from rankplane.contract.inference_pb2 import ModelInferRequest
-from rankplane.engine.models import protocol
+from benchmarks.ads104.data import CANDIDATES
+from benchmarks.bench import Bench, LoadedCost, median_ms, median_ratio, share
+from benchmarks.clients import Server, one_at_a_time, rank
+from benchmarks.peers.launch import INFER, MODEL, VERSION, is_installed, run_peer
+from benchmarks.results import NotRunError
+from rankplane.contract.inference_pb2 import InferTensor, ModelInferRequest
 
-_PEER_NAMES = {"mlserver": "MLServer", "pytriton": "PyTriton"}
+SCORE_TOLERANCE = 1e-5
+_PEERS = {"MLServer": "mlserver", "PyTriton": "pytriton"}
+
+
+class _Rounds:
+    """Interleaved: the bare model, each ranker at 1/bare requests a second, and each peer one call at a time."""
+
+    def __init__(self, bench: Bench, pods: Mapping[str, Server], peers: Mapping[str, Server]) -> None:
+        requests, seconds = bench.workload.requests(), bench.sizes.round_seconds
+        payloads = _peer_payloads(bench) if peers else []
+        self.errors = {name: _largest_error(bench, pod) for name, pod in pods.items()}
+        for pod in pods.values():
+            rank(pod, requests)  # the first touch of a mapped page is no part of a request's cost
+        self.cpu_ms: dict[str, list[float]] = defaultdict(list)
+        self.loaded: dict[str, list[LoadedCost]] = defaultdict(list)
+        for seed in range(bench.sizes.rounds + 2):
+            self.cpu_ms["bare"].append(bare := bench.bare_round())
+            for name, pod in pods.items():
+                self.loaded[name].append(loaded := bench.loaded_cost(pod, requests, 1000 / bare, seconds, seed))
+                self.cpu_ms[name].append(loaded.cpu_ms)
+            for name, peer in peers.items():
+                self.cpu_ms[name].append(one_at_a_time(peer, INFER, payloads, seconds / 2).cpu_ms)
+
+    def ratio(self, name: str, base: str = "bare") -> float:
+        return median_ratio(self.cpu_ms[name], self.cpu_ms[base])
+
+    def time(self, name: str) -> str:
+        return f"{statistics.median(self.cpu_ms[name]):.2f} ms"
+
+    def undegraded(self, name: str) -> float:
+        return share([each.summary for each in self.loaded[name]])
 
 
 def cost(bench: Bench) -> None:
     """CPU time for a request"""
-    workload, seconds = bench.workload, bench.sizes.round_seconds
-    requests = workload.requests()
-    bundles = {
-        "fp32": bench.ads(),
-        "int8": bench.bundle("int8", workload.model(), int8=True, data=str(workload.rows())),
-    }
+    model = bench.workload.model()
+    bundles = {"fp32": bench.ads(), "int8": bench.bundle("int8", model, "--int8", "--data", bench.workload.rows())}
     with contextlib.ExitStack() as stack:
         pods = {name: stack.enter_context(bench.ranker(bench.release(bundle))) for name, bundle in bundles.items()}
-        servers: dict[str, Callable[[], Cost]] = {n: partial(rank_cost, pods[n], requests, seconds) for n in pods}
-        servers |= _peers(bench, stack)
-        for pod in pods.values():
-            rank_cost(pod, requests, seconds)
-        rounds: dict[str, list[float]] = defaultdict(list)
-        before = _node_totals(pods["fp32"])
-        for _ in range(bench.sizes.rounds + 2):
-            rounds["bare"].append(bench.bare_round())
-            for name, measure in servers.items():
-                rounds[name].append(measure().cpu_ms)
-        after = _node_totals(pods["fp32"])
-        shares = _stage_shares(bench, pods["fp32"])
-        errors = {name: _largest_error(bench, pod) for name, pod in pods.items()}
-
-    def ratio(name: str, base: str) -> float:
-        return statistics.median(own / other for own, other in zip(rounds[name], rounds[base], strict=True))
-
-    ms = {name: statistics.median(each) for name, each in rounds.items()}
-    bench.record("Bare `InferenceSession.run`", ms["bare"], "ms")
-    for name, limit in (("fp32", 0.75), ("int8", 0.6)):
-        bench.record(f"Rankplane, {name}", ratio(name, "bare"), "× bare", at_most=limit, note=f"{ms[name]:.2f} ms")
-    for name in _PEER_NAMES.values():
-        if name in rounds:
-            bench.record(f"{name}, with no feature work", ratio(name, "bare"), "× bare", note=f"{ms[name]:.2f} ms")
-    if "MLServer" in rounds:
-        bench.record("Rankplane, fp32, against MLServer", ratio("fp32", "MLServer"), "×", at_most=0.25)
-    bench.record("Largest score error, fp32", errors["fp32"], at_most=1e-5)
-    bench.record("Largest score error, int8", errors["int8"])
-    nodes = {
-        node: 1000 * (total - before[node][0]) / (count - before[node][1]) for node, (total, count) in after.items()
-    }
-    for (node, stage), share in shares.items():
-        bench.record(f"Stage, fp32: `{node}`, {stage}", share * nodes[node], "ms")
-    rest = statistics.mean(rounds["fp32"]) - sum(nodes.values())
-    bench.record("Stage, fp32: the rest (gRPC, admission, metrics)", rest, "ms")
+        peers = {
+            name: stack.enter_context(run_peer(program, model / "model.onnx", CANDIDATES, [machine.SERVER_CPU]))
+            for name, program in _PEERS.items()
+            if is_installed(program)
+        }
+        rounds = _Rounds(bench, pods, peers)
+    exact = rounds.errors["fp32"] <= SCORE_TOLERANCE
+    _record_ranker(bench, rounds, "fp32", at_most=0.6, counts=exact, headline=True)
+    if "MLServer" in peers:
+        ratio, note = rounds.ratio("fp32", "MLServer"), f"against {rounds.time('MLServer')} with no feature work"
+        details = {"at_most": 0.2, "counts": exact, "headline": True}
+        bench.record_latency("The same", ratio, "× MLServer", rounds.undegraded("fp32"), note, **details)
+    _record_ranker(bench, rounds, "int8", at_most=0.5, headline=True)
+    for name in peers:
+        bench.record(f"{name}, with no feature work", rounds.ratio(name), "× bare", note=rounds.time(name))
+    if missing := _PEERS.keys() - peers:
+        raise NotRunError(f"`make peers` installs {' and '.join(sorted(missing))}.")
 
 
-def profile(bench: Bench) -> None:
-    """A flame graph"""
-    seconds = max(1, round(4 * bench.sizes.round_seconds))
-    path, rate = bench.settings.out / "flame.svg", 1000 / bench.bare_round()
-    with bench.ranker(bench.release(bench.ads())) as pod, bench.load(pod, bench.workload.requests(), rate):
-        sampling = ["--pid", str(pod.pid), "--duration", str(seconds), "--rate", "250", "--function", "--nonblocking"]
-        command = [str(Path(sys.executable).with_name("py-spy")), "record", *sampling, "--output", str(path)]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    print(f"  wrote {path}")
+def cpu(bench: Bench) -> None:
+    """Only fp32 against bare, for tuning. It runs only when named"""
+    with bench.ranker(bench.release(bench.ads())) as pod:
+        rounds = _Rounds(bench, {"fp32": pod}, {})
+    _record_ranker(bench, rounds, "fp32", at_most=0.6, counts=rounds.errors["fp32"] <= SCORE_TOLERANCE)
+    summaries = [each.summary for each in rounds.loaded["fp32"]]
+    for quantile in ("p50", "p99"):
+        bench.record(quantile, median_ms(summaries, quantile) / statistics.median(rounds.cpu_ms["bare"]), "× bare")
 
 
-def _peers(bench: Bench, stack: contextlib.ExitStack) -> dict[str, Callable[[], Cost]]:
-    packed = map(protocol.pack, bench.workload.tensors())
-    payloads = [
+def _record_ranker(bench: Bench, rounds: _Rounds, name: str, **details: float) -> None:
+    note = f"{rounds.time(name)} against {rounds.time('bare')}; scores within {rounds.errors[name]:.1e}"
+    label = f"CPU time for a request, {name}"
+    bench.record_latency(label, rounds.ratio(name), "× bare", rounds.undegraded(name), note, **details)
+
+
+def _peer_payloads(bench: Bench) -> list[bytes]:
+    return [
         ModelInferRequest(
-            model_name=MODEL, model_version=VERSION, inputs=inputs, raw_input_contents=raw
+            model_name=MODEL,
+            model_version=VERSION,
+            inputs=[InferTensor(name=name, datatype="INT64", shape=ids.shape) for name, ids in tensors.items()],
+            raw_input_contents=[ids.tobytes() for ids in tensors.values()],
         ).SerializeToString()
-        for inputs, raw in packed
+        for tensors in bench.workload.tensors()
     ]
-    method, model = f"/{protocol.SERVICE}/ModelInfer", bench.workload.model() / "model.onnx"
-    servers: dict[str, Callable[[], Cost]] = {}
-    for name in PEERS:
-        if not is_installed(name):
-            print(f"  {name} is left out: `make peers` installs it")
-            continue
-        peer = stack.enter_context(run_peer(name, model, CANDIDATES, [machine.SERVER_CPU]))
-        servers[_PEER_NAMES[name]] = partial(one_at_a_time, *peer, method, payloads, bench.sizes.round_seconds)
-    return servers
 
 
-def _largest_error(bench: Bench, pod: Pod) -> float:
+def _largest_error(bench: Bench, pod: Server) -> float:
     expected = bench.workload.expected_scores()
-    answers = rank(pod, bench.workload.requests()[: len(expected)])
+    answers = rank(pod, bench.workload.requests(count=len(expected)))
     return float(np.abs(np.array([answer.scores for answer in answers]) - expected).max())
-
-
-def _stage_shares(bench: Bench, pod: Pod) -> dict[tuple[str, str], float]:
-    """Each stage's part of its node's time. Metrics know only nodes, and `explain` is too slow to time the rounds."""
-    times = defaultdict(list)
-    for request in bench.workload.requests(count=9):
-        for each in pod.explain(request)["stages"]:
-            times[each["node"], each["stage"]].append(each["ranMs"])
-    medians = {key: statistics.median(each) for key, each in times.items()}
-    return {key: own / sum(ms for (node, _), ms in medians.items() if node == key[0]) for key, own in medians.items()}
-
-
-def _node_totals(pod: Pod) -> dict[str, tuple[float, float]]:
-    """Each node's seconds and runs so far."""
-    values = {(each.name, each.labels["node"]): each.value for each in pod.metrics() if "node" in each.labels}
-    return {
-        node: (total, values["rankplane_node_run_seconds_count", node])
-        for (name, node), total in values.items()
-        if name == "rankplane_node_run_seconds_sum"
-    }

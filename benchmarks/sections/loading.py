@@ -1,51 +1,20 @@
-"""Starting, swapping many times, and loading a large model."""
+"""Swapping many times, and loading a large model."""
 
 import hashlib
 import os
-import shutil
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import onnxruntime
 
 from benchmarks import machine, variants
 from benchmarks.bench import Bench, growth
-from benchmarks.clients import rank, rank_cost
+from benchmarks.clients import rank
+from benchmarks.installs import CURRENT, kept_bundle
 from benchmarks.memory import MIB, watch_memory
 from benchmarks.object_store import object_store
-from benchmarks.workload import Workload
 from rankplane import storage
-from rankplane.bundles.build import build_bundle
-from rankplane.bundles.manifest import MANIFEST_FILE, describe_file
 from rankplane.contract.release import BundleRef
-
-
-class _Start(NamedTuple):
-    seconds: float
-    memory: int
-    cpu_ms: float
-
-
-def start(bench: Bench) -> None:
-    """From a new process to Ready"""
-    tenth = bench.workload.resized(bench.workload.items // 10)
-    shutil.rmtree(bench.cache, ignore_errors=True)
-    small = _start(bench, tenth)
-    shutil.rmtree(bench.cache)
-    cold, warm = _start(bench, bench.workload), _start(bench, bench.workload)
-    bench.record("Cold start", cold.seconds, "s")
-    note = f"{warm.seconds:.1f} s"
-    bench.record("Restart with a warm cache", warm.seconds / cold.seconds, "× cold", at_most=0.25, note=note)
-    for name, whole, part in zip(("Cold start", "Memory", "CPU time for a request"), cold, small, strict=True):
-        bench.record(f"{name} with ten times the items", whole / part, "×", at_most=10)
-
-
-def _start(bench: Bench, workload: Workload) -> _Start:
-    with bench.ranker(bench.release(bench.ads(), workload=workload), bench.items(workload)) as pod:
-        seconds = time.monotonic() - pod.started
-        cost = rank_cost(pod, workload.requests(), bench.sizes.round_seconds)
-        return _Start(seconds, pod.memory(), cost.cpu_ms)
 
 
 def soak(bench: Bench) -> None:
@@ -70,14 +39,10 @@ def large(bench: Bench) -> None:
     """A large model, from object store to warm"""
     small = bench.workload.resized(bench.sizes.small_items)
     model = bench.workload.model(variants.large, size=bench.sizes.large_model_bytes)
-
-    def build(folder: Path) -> None:
-        build_bundle(model, "large", folder)
-
-    bundle, size = bench.workload.keep(f"bundle-{model.name}", build), (model / "model.onnx").stat().st_size
+    bundle, size = kept_bundle(f"bundle-{model.name}", CURRENT, model, "large"), (model / "model.onnx").stat().st_size
     with object_store(bench.folder()) as bucket:
-        ref = BundleRef(uri=f"{bucket}/large", sha256=describe_file(bundle / MANIFEST_FILE).sha256)
-        for file in bundle.iterdir():
+        ref = BundleRef(uri=f"{bucket}/large", sha256=bundle.sha256)
+        for file in Path(bundle.uri).iterdir():
             storage.upload(file, f"{ref.uri}/{file.name}")
         os.sync()
         by_hand = _load_by_hand(f"{ref.uri}/model.onnx", bench.folder() / "model.onnx")

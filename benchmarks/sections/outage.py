@@ -1,6 +1,5 @@
 """What a frozen or stopped Redis costs the requests whose node has a budget."""
 
-import asyncio
 import contextlib
 import shutil
 import signal
@@ -10,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from redis import Redis as Valkey
+
 from benchmarks import machine
-from benchmarks.bench import DEADLINE_MS, Bench, between, median_ms, share
+from benchmarks.bench import DEADLINE_MS, Bench, between, median_ms, pause, share
+from benchmarks.installs import CURRENT
 from rankplane.contract.errors import UnavailableError
 from rankplane.contract.ranker_pb2 import RankRequest, RankResponse
 from rankplane.contract.sources import Redis, Store
-from rankplane.stores.redis_client import RedisClient
-from rankplane.stores.redis_load import RedisLoad
-from rankplane_cli.tables import opened_rows
 
 _BUDGET_MS = 2
 _RECOVERY_SECONDS = 2.0
@@ -38,27 +37,22 @@ def outage(bench: Bench) -> None:
         if not answer.late_nodes:
             whole_at.append(time.monotonic())
 
-    def lasting(seconds: float) -> tuple[float, float]:
-        began = time.monotonic()
-        time.sleep(seconds)
-        return began, time.monotonic()
-
     spans: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(_valkey(redis, folder))
-        asyncio.run(_fill(redis, small.folder / "users.parquet"))
+        _fill(redis, small.folder / "users.parquet")
         pod = stack.enter_context(bench.ranker(release.model_copy(update=changes), bench.items(small)))
         with bench.load(pod, requests, rate, even=True, on_answer=note_whole) as load:
-            for _ in range(bench.sizes.rounds + 2):
-                spans["healthy"].append(lasting(seconds))
+            for _ in range(bench.sizes.rounds):
+                spans["healthy"].append(pause(seconds))
                 server.send_signal(signal.SIGSTOP)
-                spans["frozen"].append(lasting(seconds))
+                spans["frozen"].append(pause(seconds))
                 server.send_signal(signal.SIGCONT)
-                lasting(_RECOVERY_SECONDS)
+                pause(_RECOVERY_SECONDS)
                 server.kill()
-                spans["stopped"].append(lasting(seconds))
+                spans["stopped"].append(pause(seconds))
                 server = stack.enter_context(_valkey(redis, folder))
-                lasting(_RECOVERY_SECONDS)
+                pause(_RECOVERY_SECONDS)
 
     rounds = {name: [between(load.calls, *span) for span in each] for name, each in spans.items()}
     for name in ("frozen", "stopped"):
@@ -90,10 +84,7 @@ def _valkey(redis: Redis, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
             process.kill()
 
 
-async def _fill(redis: Redis, users: Path) -> None:
-    client = RedisClient(redis, dict)
-    with opened_rows(str(users)) as source:
-        async for _ in RedisLoad(source, "{user_id}", [], as_json=True, ttl_ms=0).write(client):
-            pass
-    await client.run([("SAVE",)])  # for the servers that follow this one
-    await client.close()
+def _fill(redis: Redis, users: Path) -> None:
+    CURRENT.run("redis-load", users, "--url", redis.url, "--key", "{user_id}", "--format", "json")
+    with Valkey.from_url(redis.url) as client:
+        client.save()  # for the servers that follow this one

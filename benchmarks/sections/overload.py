@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchmarks import machine, variants
-from benchmarks.bench import Bench, between, growth, median_ms, share
+from benchmarks.bench import DEADLINE_MS, Bench, between, growth, median_ms, share
 from benchmarks.clients import rank_cost
 from benchmarks.memory import MIB, watch_memory
 from benchmarks.pods import Pod
@@ -19,8 +19,6 @@ from rankplane_cli.load.summary import LEVELS, Summary, summarise
 CANDIDATES, TRUNCATE_TO = 1000, 250
 _LOADS = (0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0)
 _REQUESTS = 500
-# A deadline in milliseconds would be lax on a fast machine, and on a slow one too short for an ordinary queue.
-_DEADLINE_IN_COSTS = 10
 _QUOTA = {"maxConcurrent": 2, "cpuPercent": 25}
 
 
@@ -32,19 +30,18 @@ def overload(bench: Bench) -> None:
         sweep: dict[float, list[Summary]] = {load: [] for load in _LOADS}
         for seed in range(bench.sizes.rounds):
             for load in _LOADS:
-                length = seconds * (6 if load == 0.5 else 2)
+                length = seconds * {0.5: 4, 2.0: 2}.get(load, 1)
                 sweep[load].append(bench.offer(pod, requests, load * capacity, length, seed=seed))
-    deadline = _deadline_ms(capacity)
     for load, rounds in sweep.items():
         shares = {level: share(rounds, level) for level in LEVELS}
         refused = max(1 - sum(shares.values()), 0)
-        point = {"load": 100 * load, "p99": median_ms(rounds, "p99"), "deadline": deadline, "refused": refused}
+        point = {"load": 100 * load, "p99": median_ms(rounds, "p99"), "deadline": DEADLINE_MS, "refused": refused}
         bench.section.curve.append(point | shares)
     bench.record("50%: undegraded", 100 * share(sweep[0.5]), "%", at_least=99.5)
     bench.record("200%: RPC errors", sum(each.requests - each.answered for each in sweep[2]), at_most=0)
     bench.record("200%: ranked by a model", _ranked_percent(sweep[2]), "%", at_least=95)
     p99 = median_ms(sweep[2], "p99")
-    bench.record("200%: p99", p99 / deadline, "× deadline", at_most=1.2, note=f"{p99:.1f} ms against {deadline} ms")
+    bench.record("200%: p99", p99 / DEADLINE_MS, "× deadline", at_most=1.2, note=f"{p99:.1f} ms")
 
 
 def lasting(bench: Bench) -> None:
@@ -57,14 +54,14 @@ def lasting(bench: Bench) -> None:
 
 def experiment(bench: Bench) -> None:
     """A costly experiment at 50% load"""
-    requests, seconds = bench.workload.requests(CANDIDATES, _REQUESTS), 4 * bench.sizes.round_seconds
+    requests, seconds = bench.workload.requests(CANDIDATES, _REQUESTS), 3 * bench.sizes.round_seconds
     heavy = bench.bundle("heavy", bench.workload.model(variants.heavy))
     plan: dict[str, Any] = {"name": "heavy", "scene": "search", "buckets": {"from": 0, "to": 99}, "active": True}
     inside_requests = [request for request in requests if experiment_bucket(request.user_id) < 100]
     alone, beside, inside = [], [], []
     with _ranker(bench, requests) as (pod, capacity):
         # It has no deadline of its own, or it might never run at all and so could disturb nobody.
-        plan["variants"] = {_release(bench, capacity).id: bench.release(heavy, _light(bench))}
+        plan["variants"] = {_release(bench).id: bench.release(heavy, _light(bench))}
         pod.serve(experiments=[plan])
         heavy_cost = rank_cost(pod, inside_requests, bench.sizes.round_seconds)
         plan["quota"] = _QUOTA
@@ -87,7 +84,7 @@ def experiment(bench: Bench) -> None:
 def _overwhelm(bench: Bench, pod: Pod, requests: Sequence[RankRequest], capacity: float) -> None:
     polls = []
     with watch_memory(pod.pid, pod.cache, every=1) as memory:
-        calm = Load([pod.target], requests, capacity / 2, seconds=2 + 10 * bench.sizes.round_seconds)
+        calm = Load([pod.target], requests, capacity / 2, seconds=2 + 5 * bench.sizes.round_seconds)
         with bench.load(pod, requests, 4 * capacity) as load:
             until = time.monotonic() + bench.sizes.overload_seconds
             while time.monotonic() < until:
@@ -121,12 +118,8 @@ def _light(bench: Bench) -> dict[str, BundleRef]:
     return bench.bundle("light", bench.workload.model(variants.light))
 
 
-def _deadline_ms(capacity: float) -> int:
-    return round(_DEADLINE_IN_COSTS * 1000 / capacity)
-
-
-def _release(bench: Bench, capacity: float) -> Release:
-    return bench.release(bench.ads(), _light(bench), deadline=f"{_deadline_ms(capacity)}ms", truncateTo=TRUNCATE_TO)
+def _release(bench: Bench) -> Release:
+    return bench.release(bench.ads(), _light(bench), deadline=f"{DEADLINE_MS}ms", truncateTo=TRUNCATE_TO)
 
 
 @contextlib.contextmanager
@@ -134,7 +127,7 @@ def _ranker(bench: Bench, requests: Sequence[RankRequest]) -> Iterator[tuple[Pod
     """With its capacity."""
     with bench.ranker(bench.release(bench.ads(), _light(bench))) as pod:
         capacity = bench.capacity(pod, requests)
-        pod.serve(stable=_release(bench, capacity))
+        pod.serve(stable=_release(bench))
         yield pod, capacity
 
 

@@ -11,9 +11,9 @@ from google.protobuf import json_format
 
 from benchmarks.bench import Bench
 from benchmarks.clients import rank
-from benchmarks.workload import fingerprint
+from benchmarks.kept import fingerprint, keep
+from benchmarks.results import NotRunError
 from rankplane.bundles.evaluation import auc
-from rankplane.contract.errors import InvalidError
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.release import Release
 from rankplane.contract.sources import Items
@@ -24,21 +24,21 @@ _RECIPE = Path(__file__).parents[2] / "examples/kuairand"
 def quality(bench: Bench) -> None:
     """int8 on KuaiRand"""
     data = bench.settings.kuairand
-    if not data.is_dir():
-        raise InvalidError(f"{data} does not exist. Give the folder of KuaiRand-Pure as --kuairand.")
+    if data is None:
+        raise NotRunError("give the folder of KuaiRand-Pure as --kuairand.")
 
     def train(folder: Path) -> None:
         subprocess.run([sys.executable, "-B", _RECIPE / "train.py", data, folder], check=True)
 
-    recipe = fingerprint(*sorted(_RECIPE.glob("*.py")), _RECIPE / "features.yaml")
-    trained = bench.workload.keep(f"kuairand-{recipe}", train)
+    recipe = fingerprint(*_RECIPE.glob("*.py"), _RECIPE / "features.yaml")
+    trained = keep(f"kuairand-{recipe}", train)
     cases = list(map(json.loads, (trained / "held-out.jsonl").read_text().splitlines()))[: 10 * bench.sizes.requests]
     requests = [json_format.ParseDict(case["request"], RankRequest()) for case in cases]
     labels = np.concatenate([case["labels"] for case in cases]).astype(bool)
     spec = yaml.safe_load((_RECIPE / "service.yaml").read_text().replace("../", f"{trained}/"))["spec"]
     served = []
-    for name, int8 in (("kuairand", False), ("kuairand-int8", True)):
-        bundle = bench.bundle(name, trained / "model", int8=int8, data=str(trained / "rows.parquet") if int8 else None)
+    for name, options in {"kuairand": [], "kuairand-int8": ["--int8", "--data", trained / "rows.parquet"]}.items():
+        bundle = bench.bundle(name, trained / "model", *options)
         spec["scenes"][0]["nodes"][-1]["model"] = {"bundle": name}
         content = {"format": 1, "scenes": spec["scenes"], "stores": spec["stores"], "bundles": bundle}
         with bench.ranker(Release.model_validate(content), Items.model_validate(spec["items"])) as pod:

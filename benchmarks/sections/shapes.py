@@ -2,19 +2,20 @@
 
 import statistics
 
-from benchmarks import machine, variants
+from benchmarks import machine
+from benchmarks.ads104.data import CANDIDATES
 from benchmarks.bench import Bench
 from benchmarks.clients import rank_cost
-from benchmarks.workload import CANDIDATES
 
 _LARGE_REQUESTS = 200
 
 
 def prerank(bench: Bench) -> None:
     """Two-tower pre-rank"""
-    release = bench.release(bench.bundle("two-tower", bench.workload.model(variants.two_tower)))
+    release = bench.release(bench.two_tower())
     requests = bench.workload.requests(3000, _LARGE_REQUESTS)
     with bench.ranker(release) as pod:
+        rank_cost(pod, requests, bench.sizes.round_seconds)
         rounds = [
             (bench.bare_round(), rank_cost(pod, requests, bench.sizes.round_seconds)) for _ in range(bench.sizes.rounds)
         ]
@@ -22,7 +23,7 @@ def prerank(bench: Bench) -> None:
     cpu = statistics.median(cost.cpu_ms for _, cost in rounds)
     latency = statistics.median(cost.median_ms for _, cost in rounds)
     note = f"{cpu:.2f} ms of CPU, median latency {latency:.2f} ms"
-    bench.record("CPU time for 3,000 candidates", ratio, "× bare", at_most=0.75, note=note)
+    bench.record("CPU time to pre-rank 3,000 candidates", ratio, "× bare", at_most=0.4, headline=True, note=note)
 
 
 def cores(bench: Bench) -> None:

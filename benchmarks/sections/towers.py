@@ -14,20 +14,19 @@ import numpy as np
 import uvloop
 
 from benchmarks import machine, variants
+from benchmarks.ads104.data import CANDIDATES
 from benchmarks.bench import DEADLINE_MS, UNDEGRADED_SHARE, Bench
 from benchmarks.clients import one_at_a_time
+from benchmarks.peers.launch import INFER
 from benchmarks.pods import Pod, run_pod
-from benchmarks.workload import CANDIDATES
 from rankplane.bundles.trial import plan_without_service
 from rankplane.compiler.features.file import FILE_NAME, read_features
 from rankplane.compiler.models.normalise import read_signature
 from rankplane.contract.errors import UnavailableError
 from rankplane.contract.release import Batching, Release
-from rankplane.engine.models import protocol
 from rankplane.engine.models.remote import RemoteModel
 
 _BATCHING = {"off": Batching(max_rows=1), "on": Batching()}
-_INFER = f"/{protocol.SERVICE}/ModelInfer"
 _STEP = 1.25
 
 
@@ -74,7 +73,7 @@ def towers(bench: Bench) -> None:
 def _climb(bench: Bench, pods: dict[str, Pod], payloads: Sequence[bytes]) -> dict[str, list[_Round]]:
     """Raises the rate step by step, for both towers in turn, until neither holds its p99."""
     seconds, unbatched = bench.sizes.round_seconds, pods["off"]
-    rate = 400 / one_at_a_time(unbatched.target, unbatched.pid, _INFER, payloads, seconds).median_ms
+    rate = 400 / one_at_a_time(unbatched, INFER, payloads, seconds).median_ms
     steps: dict[str, list[_Round]] = {mode: [] for mode in pods}
     while climbing := [mode for mode in pods if not steps[mode] or steps[mode][-1].holds]:
         rounds = [
@@ -112,7 +111,7 @@ async def _offer(target: str, payloads: Sequence[bytes], rate: float, seconds: f
 
     async with grpc.aio.insecure_channel(target) as channel:
         await channel.channel_ready()
-        infer: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_INFER)
+        infer: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(INFER)
         gaps, calls, due = random.Random(0), [], time.monotonic()
         for number in range(max(1, round(rate * seconds))):
             await asyncio.sleep(due - time.monotonic())

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import plots, tables
-from benchmarks.__main__ import SECTIONS
+from benchmarks.__main__ import GROUPS
 from benchmarks.results import Figure, Results, Section
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
@@ -16,14 +16,32 @@ def section(**fields):
 
 @pytest.mark.parametrize(
     ("details", "verdict"),
-    [({"at_most": 1}, "met"), ({"at_least": 2}, "missed"), ({"at_most": 1, "counts": False}, "does not count")],
+    [
+        ({"at_most": 1}, "met"),
+        ({"at_least": 2}, "missed"),
+        ({"at_most": 1, "counts": False}, "missed"),
+        ({"counts": False}, "does not count"),
+    ],
 )
 def test_a_figure_meets_its_target_only_if_it_counts(details, verdict):
     assert Figure(name="p99", value=1, **details).verdict == verdict
 
 
 def test_the_page_has_a_place_for_every_section_with_figures():
-    assert set(re.findall(r"<!-- bench: (\w+) -->", PAGE.read_text())) == SECTIONS.keys() - {"profile"}
+    headlines, *others = (names.split() for names in re.findall(r"<!-- bench: ([a-z ]+) -->", PAGE.read_text()))
+    assert headlines == ["headlines", "of", *GROUPS["targets"]]
+    assert set(GROUPS["others"]) <= {name for names in others for name in names}
+
+
+def test_a_headline_stands_once_and_what_was_not_run_is_said(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("<!-- bench: headlines of cost zoo -->\n<!-- end -->\nWords.\n<!-- bench: cost -->\n<!-- end -->\n")
+    figures = [Figure(name="CPU", value=0.5, at_most=0.6, headline=True), Figure(name="A peer", value=3)]
+    results = Results(sections={"cost": section(figures=figures), "zoo": section(not_run="give --zoo.")})
+    tables.rewrite(page, results, {}, {})
+    first, second = page.read_text().split("Words.")
+    assert [re.findall(r"^\| (\w.*?) \|", text, re.MULTILINE) for text in (first, second)] == [["CPU"], ["A peer"]]
+    assert "`zoo` was not run to its end: give --zoo." in first
 
 
 def test_rewriting_fills_the_places_that_were_run_and_keeps_the_rest(tmp_path):
@@ -42,6 +60,6 @@ def test_rewriting_fills_the_places_that_were_run_and_keeps_the_rest(tmp_path):
     for _ in range(2):
         tables.rewrite(page, results, {"latency": "Latency", "overload": "Overload"}, pictures)
     text = page.read_text()
-    assert text.count("| p99 | 4 × | ≤ 3.5 missed |") == 1
+    assert text.count("| p99 | 4 × | ≤ 3.5 **missed** |") == 1
     assert (re.findall("old .*", text), text.count("Words.")) == (["old cost"], 2)
     assert [(tmp_path / link).exists() for link in re.findall(r"\]\((.*)\)", text)] == [True, True]

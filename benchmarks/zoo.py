@@ -1,0 +1,56 @@
+"""A folder of models from real trainers, in families that share their data.
+
+<family>/items.parquet    keyed by item_id, or else by id
+<family>/users.parquet    optional, keyed by user_id and fetched as the node `user`
+<family>/requests.jsonl
+<family>/<model>/         a model folder
+"""
+
+import itertools
+import random
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from benchmarks.workload import read_requests
+from rankplane.contract.errors import InvalidError
+from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.contract.release import BundleRef, Release
+from rankplane.contract.sources import Items
+
+_REQUESTS = 200
+
+
+class Family:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.models = sorted(path.parent for path in folder.glob("*/model.onnx"))
+        path = folder / "items.parquet"
+        self.items = Items(uri=str(path), key="item_id" if "item_id" in pq.read_schema(path).names else "id")
+
+    def release(self, name: str, bundle: BundleRef) -> Release:
+        nodes: list[dict[str, Any]] = [{"name": "model", "model": {"bundle": name}}]
+        stores = []
+        if (users := self.folder / "users.parquet").exists():
+            nodes.insert(0, {"name": "user", "fetch": {"store": "users", "key": "{request.user_id}"}})
+            stores.append({"name": "users", "table": {"uri": str(users), "key": "user_id"}})
+        scenes = [{"name": "zoo", "nodes": nodes}]
+        return Release.model_validate({"format": 1, "scenes": scenes, "stores": stores, "bundles": {name: bundle}})
+
+    def requests(self, candidates: int) -> list[RankRequest]:
+        """The recorded users and contexts, each with this many items drawn from the table."""
+        keys: list[Any] = pq.read_table(self.items.uri, columns=[self.items.key]).column(0).to_pylist()
+        if len(keys) < candidates:
+            raise InvalidError(f"{self.items.uri} has {len(keys)} items, and a request needs {candidates}.")
+        chance, recorded = random.Random(0), itertools.cycle(read_requests(self.folder / "requests.jsonl"))
+        return [
+            RankRequest(user_id=each.user_id, context=each.context, item_ids=chance.sample(keys, candidates))
+            for each in itertools.islice(recorded, _REQUESTS)
+        ]
+
+
+def families(zoo: Path) -> list[Family]:
+    if found := [Family(path.parent) for path in sorted(zoo.glob("*/items.parquet"))]:
+        return found
+    raise InvalidError(f"{zoo} has no folder with an items.parquet. docs/performance.md gives a zoo's layout.")
