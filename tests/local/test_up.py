@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import signal
 import socket
 from pathlib import Path
@@ -10,9 +9,10 @@ from urllib.request import urlopen
 
 import pytest
 
+from rankplane import Client
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.local.state import StateFolder
-from tests.support.up import CALL_SECONDS, EXAMPLES, Up, rankplane, shop_requests
+from tests.support.up import CALL_SECONDS, Up, rankplane, shop_requests
 from tests.support.waiting import eventually
 
 REQUEST = shop_requests()[0]
@@ -96,25 +96,25 @@ def answered(pod):
     return sum(float(line.split()[-1]) for line in lines if line.startswith("rankplane_requests_total{"))
 
 
-def test_the_client_example_takes_the_replicas_in_turn_and_survives_losing_one(up):
+def test_the_client_takes_the_replicas_in_turn_and_survives_losing_one(up):
     pods = up.endpoints()
-    ranker = runpy.run_path(str(EXAMPLES / "client/rank.py"))["Ranker"](f"ipv4:{pods[0].target},{pods[1].target}")
+    ranker = Client([pod.target for pod in pods], timeout=CALL_SECONDS)
 
     def shares(calls):
         before = [answered(pod) for pod in pods]
         for _ in range(calls):
-            assert len(ranker.rank("u1", [1, 2, 3], CALL_SECONDS).scores) == 3
+            assert len(ranker.rank([1, 2, 3], user_id="u1").scores) == 3
         eventually(lambda: sum(map(answered, pods)) == sum(before) + calls, "the calls to be counted")
         return [answered(pod) - count for pod, count in zip(pods, before, strict=True)]
 
-    with ranker.channel:
+    with ranker:
         eventually(lambda: all(shares(2)), "both connections")
         assert shares(20) == [10, 10]
         with up.editing() as service:
             service["spec"]["replicas"] = 1
         while is_alive(pods[1].pid):
-            ranker.rank("u1", [1], CALL_SECONDS)
-        assert ranker.rank("u1", [1], CALL_SECONDS).scores
+            ranker.rank([1], user_id="u1")
+        assert ranker.rank([1], user_id="u1").scores
 
 
 def test_sigterm_stops_everything_and_the_next_up_resumes(up):

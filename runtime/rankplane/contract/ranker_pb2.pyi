@@ -192,6 +192,7 @@ class RankRequest(_message.Message):
     CANDIDATE_FIELDS_FIELD_NUMBER: _builtins.int
     PRERANK_SCORES_FIELD_NUMBER: _builtins.int
     BUCKET_KEY_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     user_id: _builtins.str
     """Read by features as `request.user_id`."""
@@ -199,6 +200,8 @@ class RankRequest(_message.Message):
     """Empty means the service's first scene."""
     bucket_key: _builtins.str
     """Picks the canary and experiment buckets, a device id for example. Empty means user_id, then request_id."""
+    top: _builtins.int
+    """Asks for `order`, with at most this many positions."""
     @_builtins.property
     def item_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The candidates: one of the two, as the item table's key column is an integer or a string."""
@@ -229,10 +232,11 @@ class RankRequest(_message.Message):
         candidate_fields: _abc.Mapping[_builtins.str, Global___Value] | None = ...,
         prerank_scores: _abc.Iterable[_builtins.float] | None = ...,
         bucket_key: _builtins.str = ...,
+        top: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket_key", b"bucket_key", "candidate_fields", b"candidate_fields", "context", b"context", "item_ids", b"item_ids", "item_keys", b"item_keys", "prerank_scores", b"prerank_scores", "request_id", b"request_id", "scene", b"scene", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket_key", b"bucket_key", "candidate_fields", b"candidate_fields", "context", b"context", "item_ids", b"item_ids", "item_keys", b"item_keys", "prerank_scores", b"prerank_scores", "request_id", b"request_id", "scene", b"scene", "top", b"top", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -335,6 +339,7 @@ class RankResponse(_message.Message):
     DEFAULTED_FIELD_NUMBER: _builtins.int
     LATE_NODES_FIELD_NUMBER: _builtins.int
     PROVENANCE_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def scores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The scene's score, one a candidate, in the request's order."""
@@ -353,6 +358,10 @@ class RankResponse(_message.Message):
 
     @_builtins.property
     def provenance(self) -> Global___Provenance: ...
+    @_builtins.property
+    def order(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Positions in the request, the best first. Empty unless `top` was set."""
+
     def __init__(
         self,
         *,
@@ -361,10 +370,11 @@ class RankResponse(_message.Message):
         defaulted: _abc.Iterable[_builtins.int] | None = ...,
         late_nodes: _abc.Iterable[_builtins.str] | None = ...,
         provenance: Global___Provenance | None = ...,
+        order: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["provenance", b"provenance"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaulted", b"defaulted", "late_nodes", b"late_nodes", "predictions", b"predictions", "provenance", b"provenance", "scores", b"scores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaulted", b"defaulted", "late_nodes", b"late_nodes", "order", b"order", "predictions", b"predictions", "provenance", b"provenance", "scores", b"scores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

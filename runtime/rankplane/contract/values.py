@@ -1,11 +1,15 @@
 """Between the proto's Value and plain Python values."""
 
+import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rankplane.contract.errors import RequestError
 from rankplane.contract.ranker_pb2 import Integers, Numbers, Texts, Value
 
 _LISTS = ("texts", "integers", "numbers")
+_LARGEST_EXACT_FLOAT32 = 1 << 24
 
 
 def python_value(value: Value) -> Any:
@@ -35,3 +39,52 @@ def wire_value(value: str | int | float | Sequence[Any]) -> Value:
     if all(isinstance(element, int) for element in elements):
         return Value(integers=Integers(values=elements))
     return Value(numbers=Numbers(values=elements))
+
+
+def plain_value(value: Any, place: str) -> Value:
+    """From what callers have at hand: scalars, lists, arrays and dicts. A RequestError calls the value `place`.
+
+    A Value holds no map and no list of lists, so those travel as JSON text, which a declared field reads.
+    """
+    value = unwrapped(value)
+    try:
+        if isinstance(value, str | int | float):
+            return wire_value(int(value) if isinstance(value, bool) else value)
+        if isinstance(value, Mapping):
+            return Value(text=_as_json(value))
+        if isinstance(value, Sequence) and not isinstance(value, bytes):
+            return _plain_list(value)
+    except (ValueError, OverflowError, RecursionError):
+        raise RequestError(f"{place} holds an integer beyond 64 bits, broken Unicode or too deep a nesting") from None
+    except TypeError:
+        pass
+    raise RequestError(f"{place} must be text, a number, a map, or a list whose values are all of one such kind")
+
+
+def unwrapped(value: Any) -> Any:
+    """An array or a scalar of numpy, pandas, Arrow or PyTorch as plain Python, without importing any of them."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _plain_list(elements: Sequence[Any]) -> Value:
+    if not set(map(type, elements)) <= {str, int, float}:
+        elements = [int(each) if isinstance(each, bool) else each for each in map(unwrapped, elements)]
+    kinds = set(map(type, elements))
+    if kinds <= {int}:
+        return Value(integers=Integers(values=elements))
+    if kinds <= {int, float}:
+        return Value(numbers=Numbers(values=elements))
+    kinds.discard(type(None))
+    if kinds == {int} and any(abs(each or 0) > _LARGEST_EXACT_FLOAT32 for each in elements):
+        raise TypeError  # as floats, which a gap needs, these would be other numbers
+    if kinds <= {int, float}:
+        return Value(numbers=Numbers(values=[math.nan if each is None else each for each in elements]))
+    if kinds == {str}:
+        return Value(texts=Texts(values=[each or "" for each in elements]))
+    if kinds <= {list, tuple} or kinds == {dict}:
+        return Value(texts=Texts(values=["" if each is None else _as_json(each) for each in elements]))
+    raise TypeError
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else dict(each))

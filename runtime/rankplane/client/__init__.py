@@ -1,0 +1,1 @@
+"""The Python client. It needs only gRPC and protobuf."""

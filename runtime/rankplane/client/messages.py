@@ -1,0 +1,158 @@
+"""From a caller's dicts, lists and arrays to requests, and from responses to plain Python."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from rankplane.contract import ranker_pb2 as pb
+from rankplane.contract.errors import RequestError, suggestion
+from rankplane.contract.values import plain_value, unwrapped
+
+Item = int | str
+
+
+class EmbeddingOptions(TypedDict, total=False):
+    user_id: str | int
+    context: Mapping[str, Any]
+    scene: str
+    node: str
+    request_id: str
+
+
+class RankOptions(TypedDict, total=False):
+    user_id: str | int
+    context: Mapping[str, Any]
+    candidate_fields: Mapping[str, Any]
+    scene: str
+    top: int
+    prerank_scores: Iterable[float]
+    bucket_key: str | int
+    request_id: str
+
+
+@dataclass(frozen=True)
+class RankResult:
+    """A RankResponse beside the request's items. It can be pickled, and kept until the outcome is known."""
+
+    items: list[Item]
+    scores: list[float]
+    """One for each item, in the same order."""
+    predictions: dict[str, list[float]]
+    """The models' calibrated outputs, keyed `<node>.<output>`."""
+    order: list[int]
+    """Positions in `items`, the best first. Empty unless `top` was given."""
+    defaulted: list[int]
+    """The positions that got the default score."""
+    late_nodes: list[str]
+    provenance: pb.Provenance
+    request_id: str
+
+    @property
+    def top(self) -> list[Item]:
+        """The items of `order`."""
+        return [self.items[position] for position in self.order]
+
+
+@dataclass(frozen=True)
+class EmbeddingResult:
+    vector: list[float]
+    provenance: pb.Provenance
+
+
+def rank_request(items: Iterable[Item], options: RankOptions) -> pb.RankRequest:
+    request = pb.RankRequest()
+    candidates = plain_value(_listed(items, "items"), "items")
+    if candidates.WhichOneof("kind") == "numbers":
+        raise RequestError("items must be the item table's keys: all integers or all texts")
+    request.item_ids.extend(candidates.integers.values)
+    request.item_keys.extend(candidates.texts.values)
+    _set_options(request, options, RankOptions.__optional_keys__)
+    return request
+
+
+def rank_result(request: pb.RankRequest, response: pb.RankResponse) -> RankResult:
+    return RankResult(
+        items=[*request.item_ids[:], *request.item_keys[:]],
+        scores=response.scores[:],
+        predictions={name: each.values[:] for name, each in sorted(response.predictions.items())},
+        order=response.order[:],
+        defaulted=response.defaulted[:],
+        late_nodes=response.late_nodes[:],
+        provenance=response.provenance,
+        request_id=request.request_id,
+    )
+
+
+def embedding_request(options: EmbeddingOptions) -> pb.EmbeddingRequest:
+    request = pb.EmbeddingRequest()
+    _set_options(request, options, EmbeddingOptions.__optional_keys__)
+    return request
+
+
+def embedding_result(response: pb.EmbeddingResponse) -> EmbeddingResult:
+    return EmbeddingResult(response.vector[:], response.provenance)
+
+
+def feedback_request(
+    result: RankResult, shown: Iterable[Item], positive: Iterable[Item], prediction: str, value: float
+) -> pb.FeedbackRequest:
+    """Leaves out the items that got the default score, for which nothing was predicted."""
+    prediction = _chosen_prediction(result, prediction)
+    seen, wanted = dict.fromkeys(_listed(shown, "shown")), set(_listed(positive, "positive"))
+    places = {item: position for position, item in reversed(list(enumerate(result.items)))}
+    for item in seen.keys() - places.keys():
+        raise RequestError(f"shown holds {item!r}, which is not among the items that were ranked")
+    for item in wanted - seen.keys():
+        raise RequestError(f"positive holds {item!r}, which is not in shown")
+    defaulted = set(result.defaulted)
+    positions = [places[item] for item in seen if places[item] not in defaulted]
+    outcome = pb.Outcome(
+        provenance=result.provenance,
+        request_id=result.request_id,
+        prediction=prediction,
+        predicted=[result.predictions[prediction][position] for position in positions],
+        observed=[float(result.items[position] in wanted) for position in positions],
+        positions=positions,
+        value=value,
+    )
+    return pb.FeedbackRequest(outcomes=[outcome] if prediction else [])
+
+
+def _chosen_prediction(result: RankResult, prediction: str) -> str:
+    """Empty if no model answered."""
+    known = list(result.predictions)
+    if prediction in known:
+        return prediction
+    if not known or (len(known) == 1 and not prediction):
+        return "".join(known)
+    raise RequestError(f"prediction must name the one that the outcome is of: {', '.join(known)}")
+
+
+def _set_options(request: Any, options: Mapping[str, Any], known: frozenset[str]) -> None:
+    for name, value in options.items():
+        if name not in known:
+            raise TypeError(f"unexpected argument {name!r}.{suggestion(name, known)}")
+        if value is None:
+            continue
+        try:
+            if name in ("context", "candidate_fields"):
+                for field, each in value.items():
+                    if each is not None:
+                        getattr(request, name)[field].CopyFrom(plain_value(each, f"{name}[{field!r}]"))
+            elif name == "prerank_scores":
+                request.prerank_scores.extend(_listed(value, name))
+            else:
+                value = unwrapped(value)
+                setattr(request, name, str(value) if type(value) is int and name != "top" else value)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise RequestError(f"{name} cannot be a {type(value).__name__} such as this: {error}") from None
+    # Feedback finds its request by this.
+    request.request_id = request.request_id or uuid.uuid4().hex
+
+
+def _listed(values: Any, name: str) -> list[Any]:
+    values = unwrapped(values)
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise RequestError(f"{name} must be a list or an array")
+    return list(values)
