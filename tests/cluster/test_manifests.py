@@ -153,3 +153,23 @@ def test_the_network_policy_keeps_the_admin_port_to_the_operator():
             "podSelector": {"matchLabels": OPERATOR_LABELS},
         }
     ]
+
+
+def test_http_is_off_unless_asked_for_and_then_reaches_rankers_in_a_variable_of_its_own():
+    plain, asked = service(networkPolicy={}), service(http={}, networkPolicy={}, towers=[{"name": "heavy"}])
+    assert "8080" not in json.dumps(list(manifests(plain).values()))
+    (ranker,) = pod(asked)["containers"]
+    # A pod of the first release refuses a setting that it does not know.
+    assert ranker["env"] == [*pod(plain)["containers"][0]["env"], {"name": "RANKPLANE_HTTP_PORT", "value": "8080"}]
+    assert {"name": "http", "containerPort": 8080} in ranker["ports"]
+    for name in ("shop", "shop-headless"):
+        assert manifests(asked)["Service", name]["spec"]["ports"][-1]["port"] == 8080
+    assert "8080" not in json.dumps(list(manifests(asked, pool=1).values()))
+    assert pools(asked)[0].shape != pools(plain)[0].shape
+    rules = service_manifests(asked, Assignment(contract=1, epoch=0, items=LEAST["items"]), OPERATOR)[-1]["spec"][
+        "ingress"
+    ]
+    allowed = {rule["ports"][0]["port"]: rule["from"] for rule in rules}
+    assert allowed[8080] == allowed[9000]
+    with pytest.raises(ValueError, match="pods use already"):
+        service(http={"port": 9090})

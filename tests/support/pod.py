@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rankplane.contract import ranker_pb2 as pb
 from rankplane.contract.assignment import Assignment
-from rankplane.contract.pod import ASSIGNMENT_PATH, EXPLAIN_PATH, REPORT_PATH, SETTINGS_VARIABLE, PodSettings
+from rankplane.contract.pod import ASSIGNMENT_PATH, EXPLAIN_PATH, REPORT_PATH, PodSettings
 from rankplane.contract.release import Release
 from rankplane.contract.report import Report
 from tests.support.waiting import eventually, free_port
@@ -65,7 +65,7 @@ class Pod:
         self.stop()
 
     def start(self):
-        environment = {**os.environ, SETTINGS_VARIABLE: self.settings.model_dump_json()}
+        environment = os.environ | self.settings.environment()
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(self._command, env=environment, stdout=log, stderr=log)
         self.channel = grpc.insecure_channel(self.target, [("grpc.max_receive_message_length", -1)])

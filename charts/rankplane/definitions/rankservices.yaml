@@ -1368,6 +1368,18 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - name
+              http:
+                type: object
+                properties:
+                  port:
+                    description: 'On the pods and on their Services. Default: 8080.'
+                    type: integer
+                    minimum: 1024
+                    maximum: 65535
+                x-kubernetes-validations:
+                - rule: '!has(self.port) || !(self.port in [9000, 9001, 9090])'
+                  message: 'the port must not be one that pods use already: 9000, 9001, 9090'
+                description: Also answers Rank, Embedding and Feedback in JSON over HTTP. `{}` is enough.
               tls:
                 type: object
                 required:
@@ -1393,7 +1405,7 @@ spec:
                     minLength: 1
                     maxLength: 253
                     description: The name in the certificate, which pods expect of each other. Without it, <name>.<namespace>.svc.
-                description: TLS on the gRPC port.
+                description: TLS on the gRPC and HTTP ports.
               tracing:
                 type: object
                 required:
@@ -1414,7 +1426,8 @@ spec:
                 type: object
                 properties:
                   callers:
-                    description: NetworkPolicy peers that may call the gRPC port. Without any, the pods of the service's namespace.
+                    description: NetworkPolicy peers that may call the gRPC and HTTP ports. Without any, the pods of the service's
+                      namespace.
                     type: array
                     maxItems: 32
                     items:

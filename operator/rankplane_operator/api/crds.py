@@ -11,6 +11,7 @@ from typing import Any
 from rankplane_operator.api.meta import GROUP, VERSION
 from rankplane_operator.api.resources import KINDS
 from rankplane_operator.api.service import MAX_NAME, NAME_RULE
+from rankplane_operator.api.shape import HTTP_PORT_RULE, POD_PORTS
 
 Schema = dict[str, Any]
 
@@ -41,6 +42,7 @@ _RULES = {
     "Cpu": [
         ("!has(dyn(self).request) || (has(self.pinning) && self.pinning == 'Shared')", "request needs pinning: Shared")
     ],
+    "Http": [(f"!has(self.port) || !(self.port in {POD_PORTS})", HTTP_PORT_RULE)],
     "Autoscaling": [_ordered("minReplicas", "maxReplicas")],
     "Step": [
         (

@@ -16,6 +16,7 @@ from rankplane_operator.api.shape import (
     CacheVolume,
     Cpu,
     GroupSpec,
+    Http,
     NetworkPolicy,
     Passthrough,
     Profiling,
@@ -64,8 +65,10 @@ class RankServiceSpec(Model):
     """Pods that run heavy models in batches, usually on GPUs."""
     groups: Annotated[list[GroupSpec], Field(max_length=8)] = []
     """Further sets of rankers, each of which alone loads some scenes or experiments."""
+    http: Http | None = None
+    """Also answers Rank, Embedding and Feedback in JSON over HTTP. `{}` is enough."""
     tls: Tls | None = None
-    """TLS on the gRPC port."""
+    """TLS on the gRPC and HTTP ports."""
     tracing: Tracing | None = None
     """Sampled OpenTelemetry traces."""
     network_policy: NetworkPolicy | None = None

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
 from rankplane.contract.base import DnsLabel, Model, Name, ObjectName, Percent, Text, Uri
-from rankplane.contract.pod import Pinning
+from rankplane.contract.pod import ADMIN_PORT, GRPC_PORT, METRICS_PORT, Pinning
 from rankplane.contract.release import Tower
 from rankplane.contract.sources import SecretRef
 
 _UNITS = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40}
+POD_PORTS = [GRPC_PORT, ADMIN_PORT, METRICS_PORT]
+HTTP_PORT_RULE = f"the port must not be one that pods use already: {', '.join(map(str, POD_PORTS))}"
 
 _BYTES = r"^([0-9]+(\.[0-9]+)?(k|M|G|T|Ki|Mi|Gi|Ti)|[1-9][0-9]{6,})$"
 _CORES = r"^([1-9][0-9]*m?|[0-9]*\.[0-9]*[1-9][0-9]*|[1-9][0-9]*\.0*)$"
@@ -150,6 +152,18 @@ class Tls(Model):
     """The name in the certificate, which pods expect of each other. Without it, <name>.<namespace>.svc."""
 
 
+class Http(Model):
+    port: Annotated[int, Field(ge=1024, le=65535)] = 8080
+    """On the pods and on their Services."""
+
+    @field_validator("port")
+    @classmethod
+    def _is_not_taken(cls, port: int) -> int:
+        if port in POD_PORTS:
+            raise ValueError(HTTP_PORT_RULE)
+        return port
+
+
 class Tracing(Model):
     endpoint: Uri
     """An OTLP gRPC receiver, such as http://collector:4317."""
@@ -159,7 +173,7 @@ class Tracing(Model):
 
 class NetworkPolicy(Model):
     callers: Annotated[list[Passthrough], Field(max_length=32)] = []
-    """NetworkPolicy peers that may call the gRPC port. Without any, the pods of the service's namespace."""
+    """NetworkPolicy peers that may call the gRPC and HTTP ports. Without any, the pods of the service's namespace."""
     scrapers: Annotated[list[Passthrough], Field(max_length=32)] = []
     """NetworkPolicy peers that may read the metrics port. Without any, everyone."""
 

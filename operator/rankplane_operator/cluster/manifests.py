@@ -107,7 +107,11 @@ def _service(pool: Pool, name: str, address: Document) -> Document:
     # A mesh that is told of gRPC would try to read what TLS hides.
     protocol = "tcp" if pool.service.spec.tls else "grpc"
     port = {"name": "grpc", "port": GRPC_PORT, "targetPort": "grpc", "protocol": "TCP", "appProtocol": protocol}
-    spec = {"selector": pool.selector, "ports": [port], **address}
+    ports = [port]
+    if pool.http_port:
+        protocol = "tcp" if pool.service.spec.tls else "http"
+        ports.append(port | {"name": "http", "port": pool.http_port, "targetPort": "http", "appProtocol": protocol})
+    spec = {"selector": pool.selector, "ports": ports, **address}
     return kinds.SERVICE.document(child_metadata(pool.service, name, pool.labels), spec=spec)
 
 
@@ -150,6 +154,8 @@ def _network_policy(service: RankService, policy: NetworkPolicy, operator: Opera
     }
     callers = [*policy.callers, {"podSelector": own_pods}] if policy.callers else [{"podSelector": {}}]
     peers = {GRPC_PORT: callers, ADMIN_PORT: [operator_pods], METRICS_PORT: policy.scrapers}
+    if service.spec.http:
+        peers[service.spec.http.port] = callers
     ingress = [{"ports": [{"protocol": "TCP", "port": port}], "from": allowed} for port, allowed in peers.items()]
     spec = {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
     return kinds.NETWORK_POLICY.document(child_metadata(service, service.name), spec=spec)

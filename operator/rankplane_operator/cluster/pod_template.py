@@ -12,7 +12,6 @@ from rankplane.contract.pod import (
     LIVENESS_SERVICE,
     METRICS_PORT,
     READY_PATH,
-    SETTINGS_VARIABLE,
     PodSettings,
     TlsSettings,
     TracingSettings,
@@ -75,17 +74,15 @@ def pod_template(pool: Pool, secrets: Collection[str], operator: OperatorSetting
 
 def _container(pool: Pool, operator: OperatorSettings, volumes: dict[Path, Document]) -> Document:
     storage = pool.service.spec.storage.secret_ref
+    ports = {"grpc": GRPC_PORT, "admin": ADMIN_PORT, "metrics": METRICS_PORT, "http": pool.http_port}
     return {
         "name": pool.role,
         "image": _image(pool, operator),
         "imagePullPolicy": operator.image_pull_policy,
         "command": ["python", "-m", "rankplane.tower" if pool.tower else "rankplane.serving"],
-        "env": [{"name": SETTINGS_VARIABLE, "value": _settings(pool).model_dump_json(exclude_defaults=True)}],
+        "env": [{"name": name, "value": value} for name, value in _settings(pool).environment().items()],
         **({"envFrom": [{"secretRef": {"name": storage.name}}]} if storage else {}),
-        "ports": [
-            {"name": name, "containerPort": port}
-            for name, port in (("grpc", GRPC_PORT), ("admin", ADMIN_PORT), ("metrics", METRICS_PORT))
-        ],
+        "ports": [{"name": name, "containerPort": port} for name, port in ports.items() if port],
         "resources": _resources(pool),
         "startupProbe": _probe(pool, LIVENESS_SERVICE, LIVE_PATH) | {"periodSeconds": 1, "failureThreshold": 300},
         "livenessProbe": _probe(pool, LIVENESS_SERVICE, LIVE_PATH) | {"periodSeconds": 10, "failureThreshold": 6},
@@ -117,6 +114,7 @@ def _settings(pool: Pool) -> PodSettings:
         tower=pool.tower.name if pool.tower else "",
         device=pool.tower.device if pool.tower else "cpu",
         host="0.0.0.0",
+        http_port=pool.http_port,
         cores=pool.cpu.cores,
         pinning=pool.cpu.pinning,
         memory_bytes=byte_count(pool.memory),

@@ -36,6 +36,11 @@ class Pool:
         return int(self.tower.device == "cuda") if self.tower.gpus is None else self.tower.gpus
 
     @property
+    def http_port(self) -> int | None:
+        http = self.service.spec.http
+        return http.port if http and not self.tower else None
+
+    @property
     def selector(self) -> dict[str, str]:
         return {SERVICE_LABEL: self.service.name, POOL_LABEL: self.name}
 
@@ -48,7 +53,7 @@ class Pool:
     @property
     def shape(self) -> str:
         """A digest of what the user asked of these pods. It leaves out defaults, so an upgrade does not change it."""
-        shared = {"image", "storage", "cache", "tls", "tracing"} | (set() if self.tower else {"profiling"})
+        shared = {"image", "storage", "cache", "tls", "tracing"} | (set() if self.tower else {"profiling", "http"})
         asked = self.service.spec.model_dump(mode="json", include=shared, exclude_defaults=True)
         if self.tower:
             asked["tower"] = self.tower.model_dump(mode="json", exclude={"replicas", "batching"}, exclude_defaults=True)

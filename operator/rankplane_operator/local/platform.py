@@ -43,6 +43,7 @@ class LocalPlatform:
         self._folder = state.path / "pods" / name
         self._record = state.record(name)
         self._ports: dict[Slot, int] = {}
+        self._http_ports: dict[Slot, int] = {}
         self._wanted: dict[Slot, Shape] = {}
         self._pods: dict[Slot, LocalPod] = {}
         self.loop = ServiceLoop(self, poll_seconds=_POLL_SECONDS)
@@ -143,6 +144,15 @@ class LocalPlatform:
             add(tower.replicas, tower.cpu, tower.memory, tower=tower.name, device=tower.device)
         return shapes
 
+    def _http_port(self, spec: RankServiceSpec, slot: Slot) -> int | None:
+        if self.port and self._machine.first_http_port and not (slot.group or slot.tower):
+            return self._machine.first_http_port + slot.number
+        if slot.tower or not spec.http:
+            return None
+        if slot not in self._http_ports:
+            self._http_ports[slot] = self._machine.ports.pick()
+        return self._http_ports[slot]
+
     def _shape(self, spec: RankServiceSpec, slot: Slot, **sizes: Any) -> Shape:
         role = f"-tower-{slot.tower}" if slot.tower else f"-group-{slot.group}" if slot.group else ""
         if slot not in self._ports:
@@ -158,6 +168,7 @@ class LocalPlatform:
             group=slot.group,
             tower=slot.tower,
             port=self._ports[slot],
+            http_port=self._http_port(spec, slot),
             tls=tls
             and TlsSettings(
                 folder=self._state.secrets / tls.secret_ref.name,

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import aiohttp
 
 from rankplane.contract.errors import RankplaneError
-from rankplane.contract.pod import READY_PATH, SETTINGS_VARIABLE, PodSettings
+from rankplane.contract.pod import READY_PATH, PodSettings
 from rankplane_operator.local.ports import HOST, Ports, check_free
 from rankplane_operator.local.state import Endpoint
 from rankplane_operator.rollout.state.observed import Pod
@@ -47,6 +47,8 @@ class Machine:
     ports: Ports
     http: aiohttp.ClientSession
     say: Callable[[str], None]
+    first_http_port: int | None = None
+    """Where the first service's first replica answers in JSON."""
 
 
 class Shape(NamedTuple):
@@ -144,6 +146,8 @@ class LocalPod:
 
     async def _start(self) -> asyncio.subprocess.Process:
         check_free(self._settings.port)
+        if self._settings.http_port:
+            check_free(self._settings.http_port, "--http-port")
         ports = {"admin_port": self._machine.ports.pick(), "metrics_port": self._machine.ports.pick()}
         self._settings = self._settings.model_copy(update=ports)
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -151,7 +155,7 @@ class LocalPod:
             return await asyncio.create_subprocess_exec(
                 # -P: a folder in the working directory must not shadow a module.
                 *(sys.executable, "-P", "-m", "rankplane.tower" if self._settings.tower else "rankplane.serving"),
-                env={**os.environ, **self.shape.environment, SETTINGS_VARIABLE: self._settings.model_dump_json()},
+                env={**os.environ, **self.shape.environment, **self._settings.environment()},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -166,7 +170,9 @@ class LocalPod:
                 async with self._machine.http.get(endpoint.metrics_url + READY_PATH) as answer:
                     self.ready = answer.ok
         self._problem = ""
-        self._machine.say(f"Normal PodReady: {self.name} listens on {endpoint.target}.")
+        scheme, http_port = "https" if self._settings.tls else "http", self._settings.http_port
+        json_too = f" It answers JSON at {scheme}://{HOST}:{http_port}/v1/rank" if http_port else ""
+        self._machine.say(f"Normal PodReady: {self.name} listens on {endpoint.target}.{json_too}")
         self._on_change()
 
     async def _end_when_stopped(self, process: asyncio.subprocess.Process) -> None:

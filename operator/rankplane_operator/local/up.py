@@ -24,7 +24,9 @@ from rankplane_operator.rollout.status.unclaimed import unclaimed
 _WATCH_SECONDS = 0.2
 
 
-async def run_up(paths: Sequence[Path], port: int, state: StateFolder, say: Callable[[str], None]) -> None:
+async def run_up(
+    paths: Sequence[Path], port: int, state: StateFolder, say: Callable[[str], None], http_port: int | None = None
+) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # An ignored signal stays ignored, as under nohup.
@@ -35,17 +37,26 @@ async def run_up(paths: Sequence[Path], port: int, state: StateFolder, say: Call
         raise InvalidError("\n".join(watch.declared.problems))
     with state.claimed():
         first = next(iter(watch.declared.of_kind(RankService).values()), None)
-        for replica in range(replicas(first.spec) if first else 1):
-            check_free(port + replica)
+        _check_ports(port, http_port, replicas(first.spec) if first else 1)
         objects = Objects(state)
         with state.running(), process_group() as group:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as http:
-                services = _Services(watch, objects, state, Machine(group, Ports(port), http, say), port)
+                machine = Machine(group, Ports(port, http_port), http, say, http_port)
+                services = _Services(watch, objects, state, machine, port)
                 try:
                     await services.follow(stopping)
                 finally:
                     await services.stop()
     say("Stopped.")
+
+
+def _check_ports(port: int, http_port: int | None, count: int) -> None:
+    if http_port and abs(http_port - port) < count:
+        raise InvalidError(f"--port and --http-port each need {count} in a row, and overlap. Move them further apart.")
+    for replica in range(count):
+        check_free(port + replica)
+        if http_port:
+            check_free(http_port + replica, "--http-port")
 
 
 class _Services:

@@ -15,11 +15,15 @@ The metrics port serves /metrics, /readyz and /livez without a token.
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from rankplane.contract.base import Model
 from rankplane.contract.errors import UnavailableError
 from rankplane.contract.sources import SecretRef
 
 SETTINGS_VARIABLE = "RANKPLANE_POD"
+# Apart from the other settings, since the first release's pods refuse a field that they do not know.
+HTTP_PORT_VARIABLE = "RANKPLANE_HTTP_PORT"
 GRPC_PORT, ADMIN_PORT, METRICS_PORT = 9000, 9001, 9090
 ASSIGNMENT_PATH, REPORT_PATH, EXPLAIN_PATH = "/v1/assignment", "/v1/report", "/v1/explain"
 READY_PATH, LIVE_PATH = "/readyz", "/livez"
@@ -60,6 +64,8 @@ class PodSettings(Model):
     port: int = GRPC_PORT
     admin_port: int = ADMIN_PORT
     metrics_port: int = METRICS_PORT
+    http_port: int | None = Field(None, exclude=True)
+    """Where a ranker also answers in JSON. It travels in HTTP_PORT_VARIABLE."""
     cores: int = 1
     pinning: Pinning = "Preferred"
     memory_bytes: int = 2 << 30
@@ -73,6 +79,10 @@ class PodSettings(Model):
     """False for `rankplane replay`, which paces its own requests and needs every one of them compared."""
     tls: TlsSettings | None = None
     tracing: TracingSettings | None = None
+
+    def environment(self) -> dict[str, str]:
+        http = {HTTP_PORT_VARIABLE: str(self.http_port)} if self.http_port else {}
+        return {SETTINGS_VARIABLE: self.model_dump_json(exclude_defaults=True), **http}
 
 
 def read_secret(secrets: Path | None, reference: SecretRef | None) -> dict[str, str]:

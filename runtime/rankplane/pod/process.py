@@ -9,20 +9,24 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 import uvloop
+from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rankplane.contract.errors import InvalidError, RankplaneError
 from rankplane.contract.logs import configure_logs
-from rankplane.contract.pod import LIVENESS_SERVICE, SETTINGS_VARIABLE, PodSettings
+from rankplane.contract.pod import HTTP_PORT_VARIABLE, LIVENESS_SERVICE, SETTINGS_VARIABLE, PodSettings
 from rankplane.pod.admin import Pod, admin_servers
+from rankplane.pod.http import HttpServer
 from rankplane.pod.tls import server_credentials
 
 log = logging.getLogger(__name__)
+
+P = TypeVar("P", bound=Pod)
 
 # gRPC varies a connection's age by a tenth, and its caller needs a moment to leave.
 _AGE_MARGIN = 1.25
@@ -36,11 +40,14 @@ _HEALTH_REFRESH_SECONDS = 0.25
 def settings_from_environment() -> PodSettings:
     if SETTINGS_VARIABLE not in os.environ:
         sys.exit(f"{SETTINGS_VARIABLE} is not set. The operator and `rankplane up` start this process.")
-    return PodSettings.model_validate_json(os.environ[SETTINGS_VARIABLE])
+    settings = PodSettings.model_validate_json(os.environ[SETTINGS_VARIABLE])
+    return settings.model_copy(update={"http_port": int(os.environ.get(HTTP_PORT_VARIABLE, 0)) or None})
 
 
-def run_pod(settings: PodSettings, make: Callable[[PodSettings], Pod]) -> None:
-    """Serves until SIGTERM or SIGINT. `make` is called on the running loop."""
+def run_pod(
+    settings: PodSettings, make: Callable[[PodSettings], P], api: Callable[[P], web.Application] | None = None
+) -> None:
+    """Serves until SIGTERM or SIGINT. `make` is called on the running loop, and `api` answers on the HTTP port."""
     configure_logs(settings.service)
     # What the imports made lives forever. Out of the collector's sight, a full collection takes under a millisecond.
     gc.collect()
@@ -48,13 +55,15 @@ def run_pod(settings: PodSettings, make: Callable[[PodSettings], Pod]) -> None:
     gc.set_threshold(5000)
     sys.setswitchinterval(0.001)
     try:
-        uvloop.run(_serve(settings, make))
+        uvloop.run(_serve(settings, make, api))
     except RankplaneError as error:
         log.error("%s", error)
         sys.exit(1)
 
 
-async def _serve(settings: PodSettings, make: Callable[[PodSettings], Pod]) -> None:
+async def _serve(
+    settings: PodSettings, make: Callable[[PodSettings], P], api: Callable[[P], web.Application] | None
+) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -64,32 +73,40 @@ async def _serve(settings: PodSettings, make: Callable[[PodSettings], Pod]) -> N
     server = _grpc_server(settings, pod, checks)
     await server.start()
     watching = asyncio.create_task(checks.keep_fresh())
+    http = HttpServer(settings, api(pod), _STOP_GRACE_SECONDS) if api and settings.http_port else None
     try:
+        if http:
+            await http.start()
         async with admin_servers(settings, pod):
             log.info("listening on %s:%d", settings.host, settings.port)
             await stopping.wait()
             log.info("draining")
             pod.reconciler.begin_drain()
+            if http:
+                http.draining = True
             await asyncio.sleep(settings.drain_seconds)
             await _let_callers_leave(settings)
             await checks.refresh()
-            await server.stop(_STOP_GRACE_SECONDS)
+            await asyncio.gather(server.stop(_STOP_GRACE_SECONDS), *([http.stop()] if http else []))
     finally:
         watching.cancel()
         await server.stop(0)
+        if http:
+            await http.stop()
         await pod.close()
 
 
 async def _let_callers_leave(settings: PodSettings) -> None:
     """Stopping cancels the calls that are on their way in. A connection that ends of old age loses none."""
     deadline = time.monotonic() + settings.connection_seconds * _AGE_MARGIN
-    while time.monotonic() < deadline and _has_connections(settings.port):
+    while time.monotonic() < deadline and _has_connections(settings):
         await asyncio.sleep(_HEALTH_REFRESH_SECONDS)
 
 
-def _has_connections(port: int) -> bool:
+def _has_connections(settings: PodSettings) -> bool:
+    ports = tuple(f":{port:04X}" for port in (settings.port, settings.http_port) if port)
     sockets = (line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines())
-    return any(local.endswith(f":{port:04X}") and state == _ESTABLISHED for _, local, _, state, *_ in sockets)
+    return any(local.endswith(ports) and state == _ESTABLISHED for _, local, _, state, *_ in sockets)
 
 
 def _grpc_server(settings: PodSettings, pod: Pod, checks: "_Health") -> grpc.aio.Server:

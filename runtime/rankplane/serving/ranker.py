@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import grpc
 import pyarrow as pa
 
 from rankplane.contract.assignment import Assignment
@@ -77,6 +78,9 @@ class Ranker:
             "Feedback": unary(FeedbackRequest, self._feedback.receive, refused),
             SHARED_FEEDBACK: unary(FeedbackRequest, self._feedback.receive_shared, refused),
         }
+
+    def count_refusal(self, code: grpc.StatusCode) -> None:
+        self._recorder.metrics.count_refusal(code)
 
     def assign(self, assignment: Assignment) -> None:
         self.reconciler.assign(assignment)
