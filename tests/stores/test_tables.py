@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rankplane import storage
+from rankplane.cache import Cache
 from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.sources import Table
 from rankplane.stores.table import MappedTable, prepare_table
@@ -233,3 +234,16 @@ def test_an_open_table_is_not_pruned(tmp_path, load, cache):
     assert not cache.prune(keep=0, grace_seconds=0)
     del table
     assert cache.prune(keep=0, grace_seconds=0)
+
+
+def test_a_pinned_table_is_its_cached_copy_whatever_has_happened_to_its_files(tmp_path, load, cache):
+    path = write(tmp_path / "t.parquet", id=[1, 2])
+    spec, content, whole = Table(uri=str(path), key="id"), load(path).pin.content, path.read_bytes()
+    path.write_bytes(whole[:50])
+    assert MappedTable(prepare_table(spec, cache, content)).rows == 2
+    write(path, id=[1])
+    empty = Cache(tmp_path / "another-pod")
+    with pytest.raises(UnavailableError, match="has been overwritten"):
+        prepare_table(spec, empty, content)
+    path.write_bytes(whole)
+    assert MappedTable(prepare_table(spec, empty, content)).rows == 2, "a copy is the same content"

@@ -175,3 +175,35 @@ async def test_without_a_gpu_the_tower_says_so_and_stays_unready(start):
     assert not report.ready
     assert re.match("no usable GPU: .* set the tower's device to cpu", report.not_ready)
     assert "no usable GPU" in report.releases[0].error
+
+
+async def test_a_device_that_fails_every_call_restarts_the_tower_and_a_bad_call_does_not(start, bundles, monkeypatch):
+    restarts = []
+    monkeypatch.setattr("rankplane.tower.tower._restart", restarts.append)
+    tower, good, bad = await start(), bundles.plan.example_sample(3), bundles.plan.example_sample(3)
+    await tower.assign(tower.release("a"))
+    bad.blocks[Scope.ITEM][INTS][0] = BUCKETS
+    with pytest.raises(UnavailableError):
+        await tower.score("a", bad)
+    await tower.score("a", good)
+    assert not restarts
+
+    def poisoned(*_):
+        raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
+
+    monkeypatch.setattr("rankplane.compiler.models.whole.WholeModel.run", poisoned)
+    with pytest.raises(UnavailableError):
+        await tower.score("a", good)
+    assert "CUDA failure 700" in (await until(lambda: restarts))[0]
+
+
+async def test_a_bundle_that_is_damaged_in_the_cache_is_fetched_again(start, bundles, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankplane.pod.cache_watch._LOOK_SECONDS", 0.05)
+    tower, sample = await start(), bundles.plan.example_sample(3)
+    await tower.assign(tower.release("a"))
+    tower.pod.reconciler.latch_readiness()
+    (cached,) = tmp_path.glob("v*/bundles/*/model.onnx")
+    cached.write_bytes(bytes(cached.stat().st_size))
+    assert f"{cached} was damaged" in await until(tower.pod.reconciler.not_ready)
+    await until(lambda: tower.pod.report().ready)
+    np.testing.assert_allclose(await tower.score("a", sample), in_process(bundles, "a", sample), atol=1e-6)

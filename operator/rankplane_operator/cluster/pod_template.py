@@ -80,7 +80,10 @@ def _container(pool: Pool, operator: OperatorSettings, volumes: dict[Path, Docum
         "image": _image(pool, operator),
         "imagePullPolicy": operator.image_pull_policy,
         "command": ["python", "-m", "rankplane.tower" if pool.tower else "rankplane.serving"],
-        "env": [{"name": name, "value": value} for name, value in _settings(pool).environment().items()],
+        "env": [
+            {"name": name, "value": value}
+            for name, value in (_settings(pool).environment() | pool.service.spec.cache.variables()).items()
+        ],
         **({"envFrom": [{"secretRef": {"name": storage.name}}]} if storage else {}),
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items() if port],
         "resources": _resources(pool),

@@ -179,4 +179,6 @@ class LocalPlatform:
             **sizes,
         )
         variables = self._objects.secrets.get(storage.name, {}) if storage else {}
-        return Shape(settings, {key: value.decode(errors="replace") for key, value in variables.items()})
+        return Shape(
+            settings, {key: value.decode(errors="replace") for key, value in variables.items()} | spec.cache.variables()
+        )

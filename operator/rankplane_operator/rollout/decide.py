@@ -6,6 +6,7 @@ from rankplane_operator.rollout.release.commands import obey_commands
 from rankplane_operator.rollout.release.feedback import route_feedback
 from rankplane_operator.rollout.release.judging import judge_rollout
 from rankplane_operator.rollout.release.lifecycle import free_towers
+from rankplane_operator.rollout.release.pins import overwritten_store, pin_tables
 from rankplane_operator.rollout.release.snapshots import change_snapshot
 from rankplane_operator.rollout.release.steps import advance_rollout
 from rankplane_operator.rollout.release.target import follow_spec, read_target
@@ -22,7 +23,7 @@ def decide(observed: Observed, now: float) -> Decision:
     """`now` is in Unix seconds."""
     state, findings = advance(observed, now)
     record, publication = state.record, publication_of(state, findings)
-    boot = boot_assignment(record)
+    boot = boot_assignment(record, observed.pods)
     return Decision(
         record=record,
         assignments={pod.name: assignment_of(pod, record, boot) for pod in observed.pods},
@@ -48,7 +49,8 @@ def advance(observed: Observed, now: float) -> tuple[ReconcileState, Findings]:
     state, progress = advance_rollout(state)
     state = route_feedback(state)
     state, plans = run_experiments(state)
-    state = _with_epoch(state)
+    state = _with_epoch(pin_tables(state))
+    snapshot = snapshot or overwritten_store(state)
     return state, Findings(target.release, why_held(state, target), snapshot, progress, plans)
 
 

@@ -41,10 +41,7 @@ def fetch_manifest(ref: BundleRef, cache: Cache) -> Manifest:
 
 def fetch_bundle(ref: BundleRef, cache: Cache) -> Fetched:
     seconds = {"download": 0.0, "verify": 0.0}
-    try:
-        folder = cache.entry(_BUNDLES, ref.sha256, partial(_download_bundle, ref, seconds))
-    except OSError as error:
-        raise UnavailableError(f"Cannot write the bundle to the cache at {cache.root}: {error.strerror}.") from None
+    folder = cache.entry(_BUNDLES, ref.sha256, partial(_download_bundle, ref, seconds))
     return Fetched(folder, read_manifest(folder), seconds)
 
 

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from rankplane.contract.base import Model, Percent
 from rankplane.contract.buckets import EXPERIMENT_BUCKETS
+from rankplane.contract.pins import Pins
 from rankplane.contract.release import Release
 from rankplane.contract.scenes import Quota
 from rankplane.contract.sources import Dump, EmbeddingUpdates, Items
@@ -25,6 +26,8 @@ class Candidate(Model):
     canary: Percent = 0
     lease_seconds: float = 15
     """Both shares fall to nothing this long after the last push."""
+    urgent: bool = False
+    """It is a way back from a bad release, so loading it goes before other loads, and before requests."""
 
 
 class Buckets(Model):
@@ -73,6 +76,8 @@ class Assignment(Model):
     items: Items
     snapshot_attempt: int = 0
     """A pod tries a refused snapshot again when this changes."""
+    pins: Pins = {}
+    """Without any, a pod keeps those that it has."""
     stable: Release | None = None
     candidate: Candidate | None = None
     experiments: list[Experiment] = []

@@ -23,7 +23,7 @@ from rankplane.contract.sources import SecretRef
 
 SETTINGS_VARIABLE = "RANKPLANE_POD"
 # Apart from the other settings, since the first release's pods refuse a field that they do not know.
-HTTP_PORT_VARIABLE = "RANKPLANE_HTTP_PORT"
+HTTP_PORT_VARIABLE, CACHE_LIMIT_VARIABLE = "RANKPLANE_HTTP_PORT", "RANKPLANE_CACHE_BYTES"
 GRPC_PORT, ADMIN_PORT, METRICS_PORT = 9000, 9001, 9090
 ASSIGNMENT_PATH, REPORT_PATH, EXPLAIN_PATH = "/v1/assignment", "/v1/report", "/v1/explain"
 READY_PATH, LIVE_PATH = "/readyz", "/livez"

@@ -6,6 +6,7 @@ from pydantic import ConfigDict
 
 from rankplane.contract.base import Model
 from rankplane.contract.evidence import Evidence
+from rankplane.contract.pins import Pin
 
 # Retrying: storage or a tower did not answer, and the pod will try again. Failed is final for the attempt.
 LoadState = Literal["Loading", "Retrying", "Warm", "Failed"]
@@ -57,6 +58,17 @@ class SnapshotLoad(Load):
     """`id` is `Items.id`."""
 
     rows: int = 0
+    content: str = ""
+    """What it holds or, until it is loaded, what it is pinned to."""
+
+
+class TableLoad(Reported):
+    """The serving snapshot, or a table store of a warm release."""
+
+    source: str
+    loaded: Pin
+    stored: str = ""
+    """The content that was last seen at its URI."""
 
 
 class Stream(Reported):
@@ -97,6 +109,9 @@ class Report(Reported):
     """The one that serves. Tower pods have none."""
     next_snapshot: SnapshotLoad | None = None
     """The assigned one, while it loads or after it was refused."""
+    tables: list[TableLoad] = []
+    knows_pins: bool = False
+    """False from a pod that is too old for an assignment's `pins` and a candidate's `urgent`."""
     streams: list[Stream] = []
     cpus: list[int] = []
     pinned: bool = False

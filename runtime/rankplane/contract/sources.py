@@ -29,6 +29,11 @@ class Table(Model):
     version: Text | None = None
     """Any text. Change it when the same URI is overwritten, so that pods read it again."""
 
+    @property
+    def source(self) -> str:
+        """Names the table apart from how it is used."""
+        return digest([self.uri, self.key, self.version])
+
 
 class Deltas(Model):
     kafka: Kafka

@@ -15,8 +15,11 @@ _SAVED_FILE = "assignment.json"
 
 def read_boot(settings: PodSettings) -> Assignment | None:
     found = [_read(path) for path in (settings.state / _SAVED_FILE, settings.boot_file) if path]
-    newest = max((assignment for assignment in found if assignment), key=lambda each: each.epoch, default=None)
-    return newest and _stable_only(newest)
+    assignments = [assignment for assignment in found if assignment]
+    if not assignments:
+        return None
+    newest = max(assignments, key=lambda each: each.epoch)
+    return _stable_only(newest).model_copy(update={"pins": assignments[0].pins | newest.pins})
 
 
 def save_boot(settings: PodSettings, assignment: Assignment) -> None:

@@ -3,6 +3,7 @@
 A ranker and a tower differ only in what they load, which is what their subclasses add.
 """
 
+import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -14,6 +15,8 @@ from rankplane.contract.pod import PodSettings
 from rankplane.contract.report import Report
 from rankplane.pod import machine
 from rankplane.pod.boot import read_boot, save_boot
+
+log = logging.getLogger(__name__)
 
 
 class PodReconciler(ABC):
@@ -27,6 +30,7 @@ class PodReconciler(ABC):
         self._boot_id = uuid.uuid4().hex[:12]
         self._push_awaited_until = time.monotonic() + settings.push_wait_seconds
         self._has_been_ready = self._draining = False
+        self._damage = ""
         self._saved: Assignment | None = None
 
     @property
@@ -56,7 +60,10 @@ class PodReconciler(ABC):
         """What readiness waits for, or nothing."""
         if self._draining:
             return "it is shutting down"
-        return self._unfit() or ("" if self._has_been_ready else self._awaited())
+        if unfit := self._unfit():
+            return unfit
+        awaited = "" if self._has_been_ready else self._awaited()
+        return f"it is rebuilding because {self._damage}, and {awaited}" if awaited and self._damage else awaited
 
     def latch_readiness(self) -> None:
         """Call it before publishing readiness. A ready pod stays so, or each load would take it out of service."""
@@ -76,6 +83,7 @@ class PodReconciler(ABC):
             ready=not not_ready,
             not_ready=not_ready,
             stable=self.stable_id,
+            knows_pins=True,
             cpus=machine.cpus(),
             pinned=machine.is_pinned(self._settings),
             memory_bytes=machine.resident_bytes(),
@@ -87,6 +95,11 @@ class PodReconciler(ABC):
         self.assignment = assignment
         self._read(assignment)
         self.reconcile()
+
+    def _leave_service(self, damage: str) -> None:
+        """It is not ready again until all that a starting pod waits for has been loaded anew."""
+        log.error("not ready, and rebuilding, because %s", damage)
+        self._has_been_ready, self._damage = False, damage
 
     def _awaits_push(self) -> bool:
         """A booted pod lacks the candidate and the experiments, so it gives the operator a moment to send them."""

@@ -1,7 +1,7 @@
 """Reads an assignment from one pod's side: which releases it should hold, and which scenes of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rankplane.contract.assignment import Assignment, Experiment
@@ -20,6 +20,7 @@ class DesiredRelease:
     attempt: int | None
     """None for the stable release, which has passed its checks and must come up whatever else is down."""
     feature_versions: Sequence[str] | None
+    urgent: bool = False
 
 
 class Variant(NamedTuple):
@@ -36,7 +37,9 @@ class DesiredState:
         self._group = group
         candidate = assignment.candidate
         self.stable = self._own_part(assignment.stable, None) if assignment.stable else None
-        self.candidate = self._own_part(candidate.release, candidate.attempt) if candidate else None
+        self.candidate: DesiredRelease | None = None
+        if candidate:
+            self.candidate = replace(self._own_part(candidate.release, candidate.attempt), urgent=candidate.urgent)
         bases = [wanted.id for wanted in (self.stable, self.candidate) if wanted]
         self.variants = [
             Variant(experiment, base, self._wanted(release, release.scenes, experiment.attempt, experiment.name))

@@ -1,28 +1,26 @@
 """Turns a snapshot or a release from a description into something warm, one at a time, sharing what is open already."""
 
-import asyncio
 import ctypes
 import gc
-import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from rankplane.checksums import forget_verified
 from rankplane.compiler.features.plan import FeaturePlan
 from rankplane.compiler.scenes.blueprint import Blueprint, Bundle, ModelUse
 from rankplane.compiler.scenes.prepare import Job, Prepared, bundle_names, check_versions, prepare_release, used_stores
 from rankplane.compiler.scenes.scene import CompiledScene, Resources
-from rankplane.contract.base import digest
 from rankplane.contract.errors import concerning
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.release import Release
 from rankplane.contract.report import BundleFacts
-from rankplane.contract.sources import Items
+from rankplane.contract.sources import Items, Table
 from rankplane.engine.admission.costs import Costs
 from rankplane.engine.engine import Engine
 from rankplane.engine.models.local import LocalModel
@@ -33,11 +31,10 @@ from rankplane.pod.preparer import Preparer
 from rankplane.serving.connections import Connections
 from rankplane.serving.desired import DesiredRelease
 from rankplane.serving.snapshot import Snapshot
+from rankplane.serving.table_pins import TablePins
 from rankplane.serving.warmup import warm_up
 from rankplane.stores.table import MappedTable, find_table, prepare_table
 from rankplane.stores.topic import Surroundings
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -55,6 +52,15 @@ class LoadedRelease:
     def __post_init__(self) -> None:
         self.costs = {name: Costs(scene.spec.truncate_to) for name, scene in self.scenes.items()}
 
+    @property
+    def item_columns(self) -> set[str]:
+        return {column for scene in self.scenes.values() for column in scene.blueprint.fields("item")}
+
+    @cached_property
+    def tables(self) -> list[tuple[Table, MappedTable]]:
+        mapped = {name: table for scene in self.scenes.values() for name, table in scene.resources.tables.items()}
+        return [(store.table, mapped[store.name]) for store in self.spec.stores if store.table and store.name in mapped]
+
 
 class Loader:
     def __init__(
@@ -65,33 +71,35 @@ class Loader:
         recent: Callable[[str], list[RankRequest]],
     ) -> None:
         self._engine, self._connections, self._recent = engine, connections, recent
-        # On shared cores, other processes would starve the lowest priority, at times while it holds the GIL.
-        niceness = 19 if machine.is_pinned(settings) else 5
-        self.preparer = Preparer(settings, niceness)
+        self.preparer = Preparer(settings)
+        self.pins = TablePins()
         self._cache = self.preparer.cache
-        self.surroundings = Surroundings(settings.secrets, niceness)
-        self._thread = ThreadPoolExecutor(1, "loader", initializer=os.nice, initargs=(niceness,))
+        self.surroundings = Surroundings(settings.secrets, self.preparer.background_niceness)
         self._bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
-        self._tables: weakref.WeakValueDictionary[str, MappedTable] = weakref.WeakValueDictionary()
+        self._tables: weakref.WeakValueDictionary[tuple[str, str], MappedTable] = weakref.WeakValueDictionary()
         self._models: weakref.WeakValueDictionary[Path, LocalModel] = weakref.WeakValueDictionary()
         self._plans: weakref.WeakValueDictionary[str, FeaturePlan] = weakref.WeakValueDictionary()
 
-    async def snapshot(self, spec: Items) -> Snapshot:
-        async with self.preparer.one_at_a_time:
+    async def snapshot(self, spec: Items, content: str, or_stored: bool = False) -> Snapshot:
+        """The arguments are those of `prepare_table`."""
+        preparer = self.preparer
+        async with preparer.turn():
             # A restart need not wait for a child to start.
-            path = None if self.preparer.has_traffic else await self.in_thread(find_table, spec, self._cache)
-            path = path or await self.preparer.in_child(prepare_table, spec, self._cache)
-            return await self.in_thread(Snapshot, spec, path, self._cache, self.surroundings)
+            path = None if preparer.has_traffic else await preparer.in_thread(find_table, spec, self._cache, content)
+            path = path or await preparer.in_child(prepare_table, spec, self._cache, content, or_stored)
+            return await preparer.in_thread(Snapshot, spec, path, self._cache, self.surroundings)
 
     async def release(self, wanted: DesiredRelease, snapshot: Snapshot) -> LoadedRelease:
-        async with self.preparer.one_at_a_time:
+        async with self.preparer.turn(wanted.urgent):
             began = time.monotonic()
             self._connections.open(wanted.release, wanted.scenes)
             prepared = Prepared()
-            scenes = await self.in_thread(self._open_if_shared, wanted, snapshot)
+            scenes = await self.preparer.in_thread(self._open_if_shared, wanted, snapshot)
             if scenes is None:
-                prepared = await self.preparer.in_child(prepare_release, self._job(wanted, snapshot))
-                scenes = await self.in_thread(self._open, wanted, snapshot, prepared)
+                # The child leaves out what is open, so that must stay open even if its release fails meanwhile.
+                scorers = dict(snapshot.scorers)
+                prepared = await self.preparer.in_child(prepare_release, self._job(wanted, snapshot, scorers))
+                scenes = await self.preparer.in_thread(self._open, wanted, snapshot, prepared)
             opened = time.monotonic()
         for scene in scenes.values():
             with concerning(f'scene "{scene.name}"'):
@@ -100,20 +108,26 @@ class Loader:
         seconds = {"download": 0.0, "verify": 0.0, **prepared.seconds}
         seconds |= {"load": opened - began - sum(seconds.values()), "warmup": time.monotonic() - opened}
         facts = {use.name: use.bundle.facts for scene in scenes.values() for use in scene.blueprint.uses}
-        return LoadedRelease(wanted.key, wanted.id, wanted.release, scenes, facts, seconds)
+        loaded = LoadedRelease(wanted.key, wanted.id, wanted.release, scenes, facts, seconds)
+        if not self.preparer.has_traffic:
+            snapshot.check_as_replacement(loaded.item_columns)
+        return loaded
 
     async def free(self, last_references: list[Any]) -> None:
         """Empties the list off the loop, and before the next load measures the free memory."""
-        async with self.preparer.one_at_a_time:
-            await self.in_thread(self._free, last_references)
+        async with self.preparer.turn():
+            await self.preparer.in_thread(self._free, last_references)
 
-    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+    def stop_sharing(self) -> None:
+        """Later loads verify and open everything anew."""
+        for shared in (self._bundles, self._tables, self._models, self._plans):
+            shared.clear()
+        forget_verified()
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self.preparer.close()
 
-    def _job(self, wanted: DesiredRelease, snapshot: Snapshot) -> Job:
+    def _job(self, wanted: DesiredRelease, snapshot: Snapshot, scorers: Iterable[str]) -> Job:
         digests = {ref.sha256 for ref in wanted.release.bundles.values()}
         return Job(
             release=wanted.release,
@@ -123,16 +137,21 @@ class Loader:
             free_bytes=self.preparer.usable_bytes - machine.resident_bytes(),
             feature_versions=wanted.feature_versions,
             open_bundles={sha256: bundle for sha256, bundle in self._bundles.items() if sha256 in digests},
-            open_scorers=set(snapshot.scorers),
+            open_scorers=set(scorers),
+            pins=self.pins.contents(),
         )
 
     def _open_if_shared(self, wanted: DesiredRelease, snapshot: Snapshot) -> dict[str, CompiledScene] | None:
         """An experiment or a new calibration often needs nothing that is not open already, and so no child."""
-        release = wanted.release
+        release, pins = wanted.release, self.pins.contents()
         try:
             bundles = {name: self._bundles[release.bundles[name].sha256] for name in bundle_names(wanted.scenes)}
             stores = used_stores(release, wanted.scenes)
-            tables = {store.name: self._tables[digest(store.table.wire())] for store in stores if store.table}
+            tables = {
+                store.name: self._tables[store.table.source, pins[store.table.source]]
+                for store in stores
+                if store.table
+            }
         except KeyError:
             return None
         for name, bundle in bundles.items():
@@ -146,7 +165,7 @@ class Loader:
     def _open(self, wanted: DesiredRelease, snapshot: Snapshot, prepared: Prepared) -> dict[str, CompiledScene]:
         bundles = {name: self._share_bundle(bundle) for name, bundle in prepared.bundles.items()}
         tables = {
-            store.name: self._tables.setdefault(digest(store.table.wire()), MappedTable(prepared.tables[store.name]))
+            store.name: self._share_table(store.table, MappedTable(prepared.tables[store.name]))
             for store in used_stores(wanted.release, wanted.scenes)
             if store.table
         }
@@ -156,6 +175,9 @@ class Loader:
                 scorer = Scorer(use.plan, self._model(use, prepared), snapshot.items, prepared.stored)
                 scorers[use.key] = snapshot.scorers[use.key] = scorer
         return self._compile(blueprints, snapshot, tables, scorers)
+
+    def _share_table(self, spec: Table, table: MappedTable) -> MappedTable:
+        return self._tables.setdefault((spec.source, table.pin.content), table)
 
     def _share_bundle(self, bundle: Bundle) -> Bundle:
         shared = self._bundles.setdefault(bundle.sha256, bundle)

@@ -5,10 +5,12 @@ import logging
 import time
 from typing import Any
 
+from rankplane.cache import Trouble
 from rankplane.contract.assignment import Assignment
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.report import ExperimentLoad, ReleaseLoad
 from rankplane.pod import machine
+from rankplane.pod.cache_watch import CacheWatch
 from rankplane.pod.reconciler import PodReconciler
 from rankplane.serving.connections import Connections
 from rankplane.serving.desired import DesiredRelease, DesiredState
@@ -16,6 +18,7 @@ from rankplane.serving.embeddings import EmbeddingStreams
 from rankplane.serving.loader import Loader
 from rankplane.serving.routes import Routes
 from rankplane.serving.snapshot_swapper import SnapshotSwapper
+from rankplane.serving.table_watch import TableWatch
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,8 @@ class RankerReconciler(PodReconciler):
         """The one that answers. It stays until its successor is warm."""
         self._snapshots = SnapshotSwapper(loader, self.reconcile)
         self._embeddings = EmbeddingStreams(loader.surroundings)
+        self._table_watch = TableWatch(self.reconcile)
+        self._cache_watch = CacheWatch(loader.preparer, self._on_cache_trouble)
         self._streams_outdated = asyncio.Event()
         self._following_streams = asyncio.create_task(self._follow_streams())
 
@@ -40,20 +45,40 @@ class RankerReconciler(PodReconciler):
 
     async def close(self) -> None:
         self._following_streams.cancel()
+        self._table_watch.close()
+        self._cache_watch.close()
         await self._snapshots.close()
         await self._embeddings.follow(None, ())
         await self._connections.keep_only(())
 
+    def rebuild(self, damage: str) -> None:
+        """Refuses requests, rather than give wrong scores, until everything has been verified and loaded again."""
+        self._leave_service(damage)
+        self.routes, self._stable, self.stable_id = None, None, ""
+        self._loader.preparer.has_traffic = False
+        self._loader.stop_sharing()
+        self._snapshots.discard_all()
+        self.reconcile()
+
+    def _on_cache_trouble(self, trouble: Trouble) -> None:
+        if trouble.is_damage:
+            self.rebuild(f"{trouble.path} was damaged")
+        elif self._snapshots.serving:
+            self._loader.stop_sharing()
+            self._snapshots.serving.is_outdated = True
+            self.reconcile()
+
     def _read(self, assignment: Assignment) -> None:
         self._desired = DesiredState(assignment, self._settings.group)
         self._connections.towers = assignment.towers
+        self._loader.pins.assign(assignment.pins)
 
     def _converge(self) -> Assignment | None:
         desired, snapshots = self._desired, self._snapshots
         assert desired
         if desired.stable and snapshots.serving and snapshots.serving.warm(desired.stable.key):
             self._stable, self.stable_id = desired.stable, desired.stable.id
-        snapshots.follow(desired.assignment.items, desired.assignment.snapshot_attempt, self._held(desired))
+        self._follow_tables(desired)
         self._streams_outdated.set()
         if self._stable is None:
             return None
@@ -61,7 +86,20 @@ class RankerReconciler(PodReconciler):
         warm = snapshots.serving.all_warm()
         self.routes = Routes(desired, self._settings.group, warm[self._stable.key], warm)
         self._loader.preparer.has_traffic = True
-        return desired.assignment.model_copy(update={"items": snapshots.serving.spec, "stable": self._stable.release})
+        serving = {"items": snapshots.serving.spec, "stable": self._stable.release, "pins": self._loader.pins.served}
+        return desired.assignment.model_copy(update=serving)
+
+    def _follow_tables(self, desired: DesiredState) -> None:
+        items, held, snapshots, pins = desired.assignment.items, self._held(desired), self._snapshots, self._loader.pins
+        # Two pods may have loaded a store on either side of an overwrite, before it was pinned.
+        if snapshots.serving and any(pins.contradicts(*store) for store in snapshots.serving.tables()[1:]):
+            snapshots.serving.is_outdated = True
+        snapshots.follow(items, desired.assignment.snapshot_attempt, self._table_watch.stored(items.source), held)
+        assert snapshots.serving
+        tables = snapshots.serving.tables()
+        self._table_watch.follow(tables)
+        stores = (store.table for wanted in held.values() for store in wanted.release.stores)
+        pins.note(tables if self._stable else (), {table.source for table in (items, *stores) if table})
 
     def _held(self, desired: DesiredState) -> dict[str, DesiredRelease]:
         """In the order of loading. While stable is being replaced nothing else loads, so two releases is the most."""
@@ -124,6 +162,7 @@ class RankerReconciler(PodReconciler):
             ],
             "snapshot": snapshot,
             "next_snapshot": next_snapshot,
+            "tables": self._table_watch.report(),
             "streams": [*([updates.report()] if updates else []), *self._embeddings.reports()],
         }
 

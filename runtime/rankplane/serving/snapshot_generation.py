@@ -4,23 +4,28 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 
 from rankplane.contract.report import SnapshotLoad
-from rankplane.contract.sources import Items
+from rankplane.contract.sources import Items, Table
 from rankplane.pod.loading import Loading
 from rankplane.serving.desired import DesiredRelease
 from rankplane.serving.loader import LoadedRelease, Loader
 from rankplane.serving.snapshot import Snapshot
+from rankplane.stores.table import MappedTable
 
 
 class SnapshotGeneration:
     def __init__(
         self,
         spec: Items,
+        content: str,
         attempt: int | None,
         load: Callable[[], Awaitable[Snapshot]],
         loader: Loader,
         changed: Callable[[], None],
     ) -> None:
         self.spec, self.id = spec, spec.id
+        self._asked = content
+        self.is_outdated = False
+        """It still gives right scores, but must be loaded again."""
         self.loading = Loading(f"snapshot {self.id}", attempt, load, changed)
         self.releases: dict[str, Loading[LoadedRelease]] = {}
         """By DesiredRelease.key."""
@@ -35,6 +40,24 @@ class SnapshotGeneration:
     def is_current(self) -> bool:
         """Whether the snapshot is open and has caught up with its updates."""
         return self._catching_up is not None and self._catching_up.state == "Warm"
+
+    @property
+    def content(self) -> str:
+        return self.snapshot.table.pin.content if self.snapshot else self._asked
+
+    def is_for(self, spec: Items, content: str, stored: str) -> bool:
+        """`content` is the pinned one, if there is one, and `stored` what was last seen at the URI."""
+        if self.spec != spec or self.is_outdated:
+            return False
+        if content in ("", self.content):
+            return True
+        if self.snapshot:
+            return content == self._asked and stored in ("", self.content)
+        return not self._asked and self.loading.state == "Loading"
+
+    def tables(self) -> list[tuple[Table, MappedTable]]:
+        stores = [table for release in self.all_warm().values() for table in release.tables]
+        return [(self.spec, self.snapshot.table), *stores] if self.snapshot else []
 
     def warm(self, key: str) -> LoadedRelease | None:
         return self.releases[key].value if key in self.releases else None
@@ -64,7 +87,9 @@ class SnapshotGeneration:
 
     def report(self, attempt: int) -> SnapshotLoad:
         loading, rows = self.loading, self.snapshot.table.rows if self.snapshot else 0
-        return SnapshotLoad(id=self.id, state=loading.state, attempt=attempt, error=loading.error, rows=rows)
+        return SnapshotLoad(
+            id=self.id, state=loading.state, attempt=attempt, error=loading.error, rows=rows, content=self.content
+        )
 
 
 def _cancelled(loadings: Iterable[Loading[LoadedRelease]]) -> list[LoadedRelease]:

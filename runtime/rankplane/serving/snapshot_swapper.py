@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from rankplane.contract.pins import Pin
 from rankplane.contract.report import SnapshotLoad
 from rankplane.contract.sources import Items
 from rankplane.pod.loading import Loading
@@ -23,20 +24,30 @@ class SnapshotSwapper:
         self.serving: SnapshotGeneration | None = None
         self._next: SnapshotGeneration | None = None
         self._refused: SnapshotLoad | None = None
-        self._previous_id = ""
+        self._previous = "", ""
+        """The id and content of the one that served before."""
         self._attempt = 0
+        self._asked = self._refused_for = "", 0, ""
+        """An id, an attempt and a pinned content."""
         self._loader, self._changed = loader, changed
         self._freeing: set[asyncio.Task[None]] = set()
 
-    def follow(self, spec: Items, attempt: int, wanted: Mapping[str, DesiredRelease]) -> None:
+    def follow(self, spec: Items, attempt: int, stored: str, wanted: Mapping[str, DesiredRelease]) -> None:
+        """`stored` is the content that was last seen at the snapshot's URI."""
         self._attempt = attempt
-        self._start_generations(spec, attempt)
+        self._start_generations(spec, attempt, stored)
         assert self.serving
         self._free(self.serving.hold(wanted))
         if self._next:
             self._free(self._next.hold({key: wanted[key] for key in self.serving.all_warm()}))
             self._swap_or_refuse(self.serving, self._next)
             self._free(self.serving.hold(wanted))
+
+    def discard_all(self) -> None:
+        self._drop_next()
+        if self.serving:
+            self._discard(self.serving)
+        self.serving = self._refused = None
 
     def report(self) -> tuple[SnapshotLoad | None, SnapshotLoad | None]:
         """The snapshot that serves, and the one that should."""
@@ -56,41 +67,51 @@ class SnapshotSwapper:
                 if generation.snapshot:
                     await asyncio.to_thread(generation.snapshot.stop)
 
-    def _start_generations(self, spec: Items, attempt: int) -> None:
-        if self._next and (self._next.spec, self._next.loading.attempt) != (spec, attempt):
+    def _start_generations(self, spec: Items, attempt: int, stored: str) -> None:
+        pin = self._loader.pins.get(spec.source)
+        content = pin.content if pin else ""
+        self._asked = spec.id, attempt, content
+        is_served = self.serving is not None and self.serving.is_for(spec, content, stored)
+        if self._next and (
+            is_served or self._next.loading.attempt != attempt or not self._next.is_for(spec, content, "")
+        ):
             self._drop_next()
-        if self._refused and (self._refused.id, self._refused.attempt) != (spec.id, attempt):
+        if self._refused_for != self._asked:
             self._refused = None
-        if self.serving and self.serving.spec != spec and not self.serving.all_warm():
-            self._drop_next()
-            self._discard(self.serving)
-            self.serving = self._refused = None
+        if self.serving and not is_served and not self.serving.all_warm():
+            self.discard_all()
         if self.serving is None:
-            self.serving = SnapshotGeneration(
-                spec, None, partial(self._loader.snapshot, spec), self._loader, self._changed
-            )
-        elif self.serving.spec != spec and not (self._next or self._refused):
-            self._next = SnapshotGeneration(
-                spec, attempt, partial(self._load_checked, spec), self._loader, self._changed
-            )
+            load = partial(self._load_first, spec, pin)
+            self.serving = SnapshotGeneration(spec, content, None, load, self._loader, self._changed)
+        elif not (is_served or self._next or self._refused):
+            load = partial(self._load_checked, spec, content)
+            self._next = SnapshotGeneration(spec, content, attempt, load, self._loader, self._changed)
 
-    async def _load_checked(self, spec: Items) -> Snapshot:
-        snapshot = await self._loader.snapshot(spec)
+    async def _load_first(self, spec: Items, pin: Pin | None) -> Snapshot:
+        """If the pinned content is gone, what has overwritten it will do, once it passes the same checks."""
+        snapshot = await self._loader.snapshot(spec, pin.content if pin else "", or_stored=True)
+        snapshot.replaces = pin
+        snapshot.check_as_replacement()
+        return snapshot
+
+    async def _load_checked(self, spec: Items, content: str) -> Snapshot:
+        snapshot = await self._loader.snapshot(spec, content)
         # Going back, after another pod refused what this one accepted, is never refused.
-        if self.serving and self.serving.snapshot and spec.id != self._previous_id:
-            scenes = [scene for release in self.serving.all_warm().values() for scene in release.scenes.values()]
-            columns = {column for scene in scenes for column in scene.blueprint.fields("item")}
-            snapshot.check_against(self.serving.snapshot.table, columns)
+        if self.serving and self.serving.snapshot and (spec.id, snapshot.table.pin.content) != self._previous:
+            serving = self.serving.snapshot.table
+            read = {column for release in self.serving.all_warm().values() for column in release.item_columns}
+            snapshot.check_against(serving.pin, read)
         return snapshot
 
     def _swap_or_refuse(self, serving: SnapshotGeneration, coming: SnapshotGeneration) -> None:
         loadings: list[Loading[Any]] = [coming.loading, *coming.releases.values()]
         failures = [each.error for each in loadings if each.state == "Failed"]
         if failures:
-            self._refused = SnapshotLoad(id=coming.id, state="Failed", attempt=self._attempt, error=failures[0])
+            self._refused = coming.report(self._attempt).model_copy(update={"state": "Failed", "error": failures[0]})
+            self._refused_for = self._asked
             self._drop_next()
         elif coming.is_current and coming.all_warm().keys() >= serving.all_warm().keys():
-            self.serving, self._next, self._previous_id = coming, None, serving.id
+            self.serving, self._next, self._previous = coming, None, (serving.id, serving.content)
             self._discard(serving)
 
     def _drop_next(self) -> None:

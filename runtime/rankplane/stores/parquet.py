@@ -28,6 +28,8 @@ class ParquetSource:
         """Remote parts are downloaded into `scratch`."""
         self.name = storage.shown(uri)
         self._parts = {file: _fetched(file, scratch / str(i)) for i, file in enumerate(files) if is_part(file)}
+        self.local_files = [file._replace(uri=str(self._parts.get(file, file.uri))) for file in files]
+        """`files`, with the downloaded parts where they now are."""
         self._partitions = _partition_columns(list(self._parts))
         self.position = Position()
         self.rows = 0

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ import pyarrow.compute as pc
 
 from rankplane.cache import Cache, Lease
 from rankplane.columns import Array
-from rankplane.contract.base import Model, digest
+from rankplane.contract.base import Model
 from rankplane.contract.errors import InvalidError, UnavailableError, suggestion
+from rankplane.contract.pins import Pin
 from rankplane.contract.sources import Table
-from rankplane.storage import File
+from rankplane.storage import File, shown
 from rankplane.stores.cells import cell_reader
 from rankplane.stores.column_files import ColumnWriter, map_column, map_file, prefault
 from rankplane.stores.index import Index, build_index, text_codes
 from rankplane.stores.parquet import ParquetSource
 from rankplane.stores.position import Position
+from rankplane.stores.table_content import content_of, listing_of
 from rankplane.stores.table_folder import table_files
 from rankplane.table_types import Column
 
@@ -41,37 +44,63 @@ class _Facts(Model):
     nulls: dict[str, int]
     times: list[str]
     position: Position
+    listing: str
+    content: str
 
 
-def find_table(table: Table, cache: Cache) -> Path | None:
-    """The converted copy, if there is one. When the source cannot be listed, the last copy of the same spec serves."""
-    copies = [entry for entry in cache.entries(_KIND) if entry.name.startswith(_source(table))]
-    if not copies:
-        return None
-    try:
-        return cache.find(_KIND, _key(table, table_files(table.uri)))
-    except UnavailableError:
-        return cache.find(_KIND, copies[0].name)
+def find_table(table: Table, cache: Cache, content: str = "") -> Path | None:
+    """The converted copy of `content`, if there is one.
+
+    Without `content` it is the copy of what is stored or, when that cannot be listed, the last copy of the same spec.
+    """
+    copies = [entry for entry in cache.entries(_KIND) if entry.name.startswith(table.source)]
+    if content:
+        copies = [entry for entry in copies if _content(entry) == content]
+    elif copies:
+        with suppress(UnavailableError):
+            return cache.find(_KIND, _key(table, table_files(table.uri)))
+    return next(filter(None, (cache.find(_KIND, entry.name) for entry in copies)), None)
 
 
-def prepare_table(table: Table, cache: Cache) -> Path:
-    if found := find_table(table, cache):
+def prepare_table(table: Table, cache: Cache, content: str = "", or_stored: bool = False) -> Path:
+    """With `content`, only that will do, unless it has been overwritten and `or_stored` is set."""
+    if found := find_table(table, cache, content):
         return found
     files = table_files(table.uri)
 
     def build(folder: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            _convert(ParquetSource(table.uri, files, Path(scratch)), table.key, folder)
+        try:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                source = ParquetSource(table.uri, files, Path(scratch))
+                _convert(source, table.key, folder, listing_of(files), content_of(source.local_files))
+        except InvalidError:
+            _require_unchanged(table, files)
+            raise
+        _require_unchanged(table, files)
 
-    return cache.entry(_KIND, _key(table, files), build)
+    path = cache.entry(_KIND, _key(table, files), build)
+    if content and not or_stored and _content(path) != content:
+        raise UnavailableError(
+            f"{shown(table.uri)} has been overwritten since it was first loaded, and this pod has no copy of the "
+            "earlier content. Put that back, or change the table's version."
+        )
+    return path
 
 
-def _source(table: Table) -> str:
-    return digest([table.uri, table.key, table.version])
+def _require_unchanged(table: Table, files: Sequence[File]) -> None:
+    if table_files(table.uri) != files:
+        raise UnavailableError(f"{shown(table.uri)} changed while it was being read.")
+
+
+def _content(entry: Path) -> str:
+    try:
+        return _Facts.model_validate_json((entry / _FACTS).read_bytes()).content
+    except (OSError, ValueError):
+        return ""
 
 
 def _key(table: Table, files: Sequence[File]) -> str:
-    return f"{_source(table)}-{digest(files)}"
+    return f"{table.source}-{listing_of(files)}"
 
 
 class MappedTable:
@@ -81,7 +110,10 @@ class MappedTable:
         self._lease = Lease(path)
         facts = _Facts.model_validate_json((path / _FACTS).read_bytes())
         self.path = path
-        self.fingerprint = path.name
+        self.fingerprint = f"{path.name}-{facts.content}"
+        self.listing = facts.listing
+        shares = {name: round(count / facts.rows, 4) for name, count in facts.nulls.items() if count}
+        self.pin = Pin(content=facts.content, rows=facts.rows, nulls=shares)
         self.name, self.key, self.rows, self.position = facts.name, facts.key, facts.rows, facts.position
         self.times = frozenset(facts.times)
         self.schema = pa.ipc.read_schema(map_file(path / _SCHEMA))
@@ -170,7 +202,7 @@ def check_key_type(source: ParquetSource, key: str) -> None:
         raise InvalidError(f'{source.name}: the key "{key}" holds {kind} values. Write it as integers or strings.')
 
 
-def _convert(source: ParquetSource, key: str, folder: Path) -> None:
+def _convert(source: ParquetSource, key: str, folder: Path, listing: str, content: str) -> None:
     check_key_type(source, key)
     schema = source.schema
     if not source.rows:
@@ -186,7 +218,14 @@ def _convert(source: ParquetSource, key: str, folder: Path) -> None:
     keys = map_column(folder / str(schema.get_field_index(key)), schema.field(key).type, source.rows)
     build_index(distinct_codes(keys, f'{source.name}: the key "{key}"'), folder)
     facts = _Facts(
-        name=source.name, key=key, rows=source.rows, nulls=nulls, times=sorted(source.times), position=source.position
+        name=source.name,
+        key=key,
+        rows=source.rows,
+        nulls=nulls,
+        times=sorted(source.times),
+        position=source.position,
+        listing=listing,
+        content=content,
     )
     (folder / _FACTS).write_text(facts.model_dump_json(), encoding="utf-8")
     (folder / _SCHEMA).write_bytes(schema.serialize())

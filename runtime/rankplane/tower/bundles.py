@@ -35,6 +35,7 @@ class DesiredBundle:
     batching: Batching
     attempts: set[tuple[str, int]] = field(default_factory=set)
     """The releases that need it, each with its attempt. A new one has a failed bundle tried again."""
+    urgent: bool = False
 
 
 class LoadedBundle(NamedTuple):
@@ -49,7 +50,7 @@ class TowerBundles:
 
     def __init__(self, settings: PodSettings, changed: Callable[[], None], grace: float = GRACE_SECONDS) -> None:
         self._settings, self._changed, self._grace = settings, changed, grace
-        self.preparer = Preparer(settings, niceness=19)
+        self.preparer = Preparer(settings)
         self._cache = self.preparer.cache
         self._provider = CUDA if settings.device == "cuda" else CPU
         self.device_problem = device_problem(self._provider)
@@ -79,6 +80,11 @@ class TowerBundles:
                     f"bundle {sha256[:12]}", 0, partial(self._load, want.ref), self._changed
                 )
 
+    def reload(self) -> None:
+        wanted, self._wanted = self._wanted, {}
+        self.close()
+        self.hold(wanted)
+
     def close(self) -> None:
         for sha256 in list(self.loadings):
             self._drop(sha256)
@@ -97,7 +103,7 @@ class TowerBundles:
         if self.device_problem:
             raise UnavailableError(self.device_problem)
         self._check_processor(manifest := await asyncio.to_thread(fetch_manifest, ref, self._cache))
-        async with self.preparer.one_at_a_time:
+        async with self.preparer.turn(self._wanted[ref.sha256].urgent):
             self._check_memory(manifest, self.preparer.usable_bytes)
             checked = await self.preparer.in_child(check_bundle, ref, self._cache, self._provider)
             warm = await asyncio.to_thread(self._open, checked)
@@ -133,4 +139,4 @@ class TowerBundles:
         seconds = {**seconds, "load": opened - started, "warmup": time.monotonic() - opened}
         if not checked.row_wise:
             log.warning("%s is never batched, since its rows affect each other's scores", manifest.name)
-        return LoadedBundle(Served(model, checked.row_wise, example), manifest, seconds, lease)
+        return LoadedBundle(Served(model, checked.row_wise, checked.calls[0], example), manifest, seconds, lease)

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from rankplane.cache import Trouble
 from rankplane.contract.assignment import Assignment
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.release import Batching, Release
 from rankplane.contract.report import ExperimentLoad, LoadState, ReleaseLoad
+from rankplane.pod.cache_watch import CacheWatch
 from rankplane.pod.reconciler import PodReconciler
 from rankplane.tower.bundles import DesiredBundle, TowerBundles
 
@@ -28,8 +30,19 @@ class TowerReconciler(PodReconciler):
     def __init__(self, settings: PodSettings, grace: float) -> None:
         super().__init__(settings)
         self.bundles = TowerBundles(settings, self.reconcile, grace)
+        self._cache_watch = CacheWatch(self.bundles.preparer, self._on_cache_trouble)
         self._releases: list[_ReleasePart] = []
         self._variants: dict[tuple[str, str], _ReleasePart] = {}
+
+    def close(self) -> None:
+        self._cache_watch.close()
+        self.bundles.close()
+
+    def _on_cache_trouble(self, trouble: Trouble) -> None:
+        if trouble.is_damage:
+            self._leave_service(f"{trouble.path} was damaged")
+            self.bundles.reload()
+            self.reconcile()
 
     def _read(self, assignment: Assignment) -> None:
         tower, stable, candidate = self._settings.tower, assignment.stable, assignment.candidate
@@ -46,6 +59,9 @@ class TowerReconciler(PodReconciler):
         for part in self._parts():
             for ref in part.bundles.values():
                 wanted.setdefault(ref.sha256, DesiredBundle(ref, part.batching)).attempts.add((part.id, part.attempt))
+        if candidate and candidate.urgent:
+            for ref in self._releases[-1].bundles.values():
+                wanted[ref.sha256].urgent = True
         self.bundles.hold(wanted)
 
     def _converge(self) -> Assignment | None:

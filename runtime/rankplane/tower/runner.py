@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +35,10 @@ class _Call(NamedTuple):
 class Served:
     """A warm model and the calls that wait for it."""
 
-    def __init__(self, model: WholeModel, row_wise: bool, example: Tensors) -> None:
+    def __init__(self, model: WholeModel, row_wise: bool, probe: Inputs, example: Tensors) -> None:
         self.model = model
+        self.probe = probe
+        """A call that it has answered."""
         self.example = example
         """One of its answers, which shows the outputs' types and shapes."""
         self.lane: BatchQueue[_Call] = BatchQueue(Batching(max_rows=1))
@@ -49,8 +51,9 @@ class Served:
 
 
 class Runner:
-    def __init__(self, metrics: TowerMetrics) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: TowerMetrics, broken: Callable[[str], None]) -> None:
+        """`broken` is told the cause when the device, and not a call, is at fault."""
+        self._metrics, self._broken = metrics, broken
         self._loop = asyncio.get_running_loop()
         self._busy: set[Served] = set()
         self._changed = threading.Condition()
@@ -95,9 +98,19 @@ class Runner:
             batch = first.lane.take(now)
         results = _run_together(first.model, [each.call.inputs for each in batch])
         self._loop.call_soon_threadsafe(_settle, list(zip((each.call for each in batch), results, strict=True)))
+        if any(isinstance(result, RankplaneError) for result in results):
+            self._check_device(first)
         rows, seconds = sum(each.rows for each in batch), time.monotonic() - now
         first.lane.record(rows, seconds)
         self._metrics.observe_batch(rows, seconds, [now - each.arrived for each in batch])
+
+    def _check_device(self, served: Served) -> None:
+        """Twice, so that a passing shortage of memory is not taken for a broken device."""
+        for _ in range(2):
+            (result,) = _run_together(served.model, [served.probe])
+            if not isinstance(result, RankplaneError):
+                return
+        self._broken(str(result))
 
     def _drop_unwanted(self, lane: BatchQueue[_Call], now: float) -> None:
         lane.waiting = [each for each in lane.waiting if not each.call.answer.cancelled()]

@@ -1,5 +1,7 @@
 """The tower: its parts put together."""
 
+import logging
+import os
 from typing import Any
 
 from rankplane.contract.assignment import Assignment
@@ -15,6 +17,8 @@ from rankplane.tower.reconciler import TowerReconciler
 from rankplane.tower.runner import Runner
 from rankplane.tower.service import InferenceService
 
+log = logging.getLogger(__name__)
+
 
 class Tower:
     service = protocol.SERVICE
@@ -22,7 +26,7 @@ class Tower:
 
     def __init__(self, settings: PodSettings, grace: float = GRACE_SECONDS) -> None:
         self._metrics = TowerMetrics()
-        self._runner = Runner(self._metrics)
+        self._runner = Runner(self._metrics, _restart)
         self.reconciler = reconciler = TowerReconciler(settings, grace)
         self.methods = InferenceService(
             reconciler.bundles.find, lambda: not reconciler.not_ready(), self._runner, self._metrics
@@ -46,5 +50,11 @@ class Tower:
         raise RequestError("this pod is a tower, which sees only tensors. Ask a ranker.")
 
     async def close(self) -> None:
-        self.reconciler.bundles.close()
+        self.reconciler.close()
         self._runner.close()
+
+
+def _restart(cause: str) -> None:
+    """After some CUDA errors every later call fails, and only a new process gets a working context."""
+    log.critical("exiting to be restarted, since the device fails on a call that it answered before: %s", cause)
+    os._exit(1)

@@ -3,6 +3,7 @@
 from rankplane.contract.report import SnapshotLoad
 from rankplane.contract.sources import Items
 from rankplane_operator.api.meta import clipped
+from rankplane_operator.rollout.release.pins import loaded_pin, stored_contents
 from rankplane_operator.rollout.state.names import sentence
 from rankplane_operator.rollout.state.observed import Pod
 from rankplane_operator.rollout.state.ordering import is_reshaping
@@ -13,11 +14,11 @@ from rankplane_operator.rollout.state.record import SnapshotChange
 
 def change_snapshot(state: ReconcileState) -> tuple[ReconcileState, PhaseReason | None]:
     """Also gives why the spec's snapshot is not the one that serves."""
-    items = state.spec.items
-    if items == state.record.items or state.record.stable is None:
+    items, content = state.spec.items, _new_content(state)
+    if (items == state.record.items and not content) or state.record.stable is None:
         return state.with_record(items=items, snapshot=None), None
-    name = f"Snapshot {_name(items)}"
-    if not state.record.snapshot or state.record.snapshot.items != items:
+    name = f"{'The overwritten snapshot' if content else 'Snapshot'} {_name(items)}"
+    if not state.record.snapshot or (state.record.snapshot.items, state.record.snapshot.content) != (items, content):
         state = retry_snapshot(state)
         state = state.with_event("Normal", Reason.SNAPSHOT_STARTED, f"{name} is being checked and swapped in.")
     change = state.record.snapshot
@@ -26,14 +27,25 @@ def change_snapshot(state: ReconcileState) -> tuple[ReconcileState, PhaseReason 
         return state, _refused(state, change.refusal)
     if cause := _failure(state, change):
         refusal = clipped(f"{name} was refused: {sentence(cause)}", 800) + " The old one still serves."
-        state = state.with_record(snapshot=SnapshotChange(items=items, refusal=refusal))
+        state = state.with_record(snapshot=SnapshotChange(items=items, content=content, refusal=refusal))
         return state.with_event("Warning", Reason.SNAPSHOT_REFUSED, refusal), _refused(state, refusal)
     return _swap(state, change, name)
 
 
 def retry_snapshot(state: ReconcileState) -> ReconcileState:
     attempt = state.record.snapshot_attempt + 1
-    return state.with_record(snapshot=SnapshotChange(items=state.spec.items), snapshot_attempt=attempt)
+    change = SnapshotChange(items=state.spec.items, content=_new_content(state))
+    return state.with_record(snapshot=change, snapshot_attempt=attempt)
+
+
+def _new_content(state: ReconcileState) -> str:
+    """What has overwritten the spec's table since it was pinned, if anything has."""
+    items, change = state.spec.items, state.record.snapshot
+    known = change.content if change and change.items == items else ""
+    pin, seen = state.record.pins.get(items.source), stored_contents(state, items.source)
+    if pin is None or not seen or known in seen:
+        return known
+    return min(seen - {pin.content}, default="")
 
 
 def _refused(state: ReconcileState, refusal: str) -> PhaseReason:
@@ -44,6 +56,7 @@ def _refused(state: ReconcileState, refusal: str) -> PhaseReason:
 def _load_of(state: ReconcileState, change: SnapshotChange, pod: Pod) -> SnapshotLoad | None:
     loads = (pod.report.snapshot, pod.report.next_snapshot) if pod.report else ()
     own = (load for load in loads if load and load.id == change.items.id)
+    own = (load for load in own if not change.content or load.content in ("", change.content))
     return next((load for load in own if load.state == "Warm" or load.attempt == state.record.snapshot_attempt), None)
 
 
@@ -65,7 +78,11 @@ def _swap(state: ReconcileState, change: SnapshotChange, name: str) -> tuple[Rec
         batch=state.spec.rollout.batch,
     )
     if not placement.awaited:
-        state = state.with_record(items=change.items, snapshot=None)
+        source = change.items.source
+        pin = loaded_pin(state, source, change.content) if change.content else None
+        state = state.with_record(
+            items=change.items, snapshot=None, pins=state.record.pins | ({source: pin} if pin else {})
+        )
         return state.with_event("Normal", Reason.SNAPSHOT_SWAPPED, f"{name} serves on every pod."), None
     reason = Reason.LOAD_RETRYING if placement.retrying else Reason.SWAPPING_SNAPSHOT
     state = state.with_record(snapshot=changed(change, holders=placement.holders))

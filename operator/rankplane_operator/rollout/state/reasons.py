@@ -50,6 +50,7 @@ class Reason(StrEnum):
     SWAPPING_SNAPSHOT = "SwappingSnapshot"
     SNAPSHOT_SWAPPED = "SnapshotSwapped"
     SNAPSHOT_REFUSED = "SnapshotRefused"
+    STORE_OVERWRITTEN = "StoreOverwritten"
 
     # Pods.
     NO_PODS = "NoPods"

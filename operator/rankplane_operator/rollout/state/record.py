@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from rankplane.contract.assignment import Experiment, Group
 from rankplane.contract.base import Model
 from rankplane.contract.errors import InvalidError
+from rankplane.contract.pins import Pins
 from rankplane.contract.release import Release
 from rankplane.contract.sources import Dump, EmbeddingUpdates, Items
 from rankplane_operator.api.bundle import ModelBundleSpec
@@ -114,6 +115,8 @@ class Retiring(Model):
 
 class SnapshotChange(Model):
     items: Items
+    content: str = ""
+    """What has overwritten the table's files, when that is the change."""
     holders: list[str] = []
     refusal: str = ""
 
@@ -168,6 +171,7 @@ class Record(Model):
     settings: Settings = Settings()
     snapshot: SnapshotChange | None = None
     snapshot_attempt: int = 0
+    pins: Pins = {}
     stable: StoredRelease | None = None
     recent: list[StoredRelease] = []
     """Releases that were stable before, newest first."""

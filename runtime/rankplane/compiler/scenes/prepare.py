@@ -46,6 +46,8 @@ class Job:
     open_bundles: Mapping[str, Bundle]
     """By digest. They take no more memory."""
     open_scorers: Collection[str]
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """The content that a table must have, by its source."""
 
 
 @dataclass
@@ -69,7 +71,7 @@ def prepare_release(job: Job) -> Prepared:
     for store in used_stores(job.release, job.scenes):
         if store.table:
             with concerning(f'store "{store.name}"'):
-                prepared.tables[store.name] = prepare_table(store.table, cache)
+                prepared.tables[store.name] = prepare_table(store.table, cache, job.pins.get(store.table.source, ""))
     tables = {name: MappedTable(path) for name, path in prepared.tables.items()}
     schemas = {name: table.schema for name, table in tables.items()}
     items = ItemTable(MappedTable(job.snapshot), cache)

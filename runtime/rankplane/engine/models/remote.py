@@ -18,6 +18,7 @@ from rankplane.engine.models.signature import Signature
 _INFER = f"/{protocol.SERVICE}/ModelInfer"
 # A replica that is stopping, or that restarted without this model, refuses at once. Another may well answer.
 _WORTH_A_SECOND_TRY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND)
+_RAGGED_ADVICE = ". The model has ragged inputs, which Triton takes only with max_batch_size: 0"
 
 
 class Part(NamedTuple):
@@ -92,6 +93,8 @@ class RemoteModel:
             return self._decode(await self._call(part.payload, timeout), part.rows)
         except grpc.aio.AioRpcError as error:
             cause = f"{error.code().name}: {(error.details() or '')[:300]}"
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT and self._broadcast and self._layout.ragged:
+                cause += _RAGGED_ADVICE
         except grpc.aio.UsageError:
             cause = "its channel is closed"
         except (RequestError, InvalidError) as error:

@@ -1,0 +1,19 @@
+"""A table is pinned to the content that a pod first loaded, so that overwriting its files changes nothing unchecked."""
+
+from pydantic import ConfigDict
+
+from rankplane.contract.base import Model
+
+
+class Pin(Model):
+    model_config = ConfigDict(extra="ignore")
+
+    content: str
+    """A digest of the table's files."""
+    rows: int = 0
+    nulls: dict[str, float] = {}
+    """The share of nulls in each column that has any. With `rows`, it is what other content is checked against."""
+
+
+Pins = dict[str, Pin]
+"""By `Table.source`."""
