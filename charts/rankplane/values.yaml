@@ -32,6 +32,18 @@ operator:
   affinity: {}
   priorityClassName: ""
 
+pods:
+  # Rankers and towers ask for user, group and fsGroup 65532. Turn it off on OpenShift, which assigns its own.
+  fixedUser: true
+
+# Webhooks for rollbacks, promotions, waiting approvals, outages and stalls. docs/notifications.md has the formats.
+#   - name: on-call
+#     secretRef: {name: slack-webhook, key: url}   # in the operator's namespace
+#     format: slack                                # or json, the default
+#     topics: [rollback, outage]                   # all by default
+#     namespaces: [ads]                            # all by default
+notifications: []
+
 prometheus:
   # Where the gates in rollout.gates.prometheus send their queries, such as http://prometheus.monitoring:9090.
   url: ""

@@ -1,25 +1,53 @@
 """A service as people read it: what is serving, what is happening, and what came before."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pydantic import ValidationError
 
 from rankplane_cli.layout import paragraphs, table
 from rankplane_operator.api.experiment import ExperimentPlan
+from rankplane_operator.api.meta import clipped
 from rankplane_operator.api.service import RankService
-from rankplane_operator.api.service_status import HistoryEntry, PodStatus, RankServiceStatus, RolloutStatus
+from rankplane_operator.api.service_status import (
+    BundleSummary,
+    HistoryEntry,
+    PodStatus,
+    RankServiceStatus,
+    RolloutStatus,
+)
 
 _STEP_MARKS = {"Done": "[x]", "Running": "[>]", "Waiting": "[ ]", "Stopped": "[!]"}
 _RECENT_ROLLOUTS = 3
+_LISTED_MESSAGE = 100
 
 
-def overview(service: RankService, plans: Sequence[ExperimentPlan], notes: Sequence[str]) -> str:
+def listing(
+    documents: Sequence[dict[str, Any]],
+    warnings_about: Callable[[Sequence[RankServiceStatus]], Sequence[str]],
+    with_namespaces: bool,
+) -> str:
+    """It reads only the statuses, so that a service whose spec is invalid is listed too."""
+    statuses = [_status_of(document) for document in documents]
+    header = ("NAMESPACE", "NAME", "PHASE", "SINCE", "SERVING", "PODS", "STABLE", "CANDIDATE", "VERSION", "MESSAGE")
+    rows = [_listed(each["metadata"], status) for each, status in zip(documents, statuses, strict=True)]
+    first = 0 if with_namespaces else 1
+    lines = table(header[first:], (row[first:] for row in rows)) or ["There is no RankService."]
+    return paragraphs([f"WARNING: {warning}" for warning in warnings_about(statuses)], lines)
+
+
+def overview(
+    service: RankService, plans: Sequence[ExperimentPlan], warnings: Sequence[str], notes: Sequence[str]
+) -> str:
     status = service.status
     is_stale = status.observed_generation < service.metadata.generation
     heading = f"{service.name}: {status.phase}{' (the latest edit has not been seen yet)' * is_stale}"
     return paragraphs(
+        [f"WARNING: {warning}" for warning in warnings],
         [line for line in (heading, status.message, *notes) if line],
         _serving(status),
         *(_rollout(status.rollout) if status.rollout else ()),
-        table(("POD", "READY", "STABLE", "CANDIDATE", "CPUS", "MESSAGE"), map(_pod, status.pods)),
+        table(("POD", "READY", "VERSION", "STABLE", "CANDIDATE", "CPUS", "MESSAGE"), map(_pod, status.pods)),
         table(("EXPERIMENT", "BUCKETS", "PHASE", "REQUESTS", "MESSAGE"), map(_plan, plans)),
         history(status.history[:_RECENT_ROLLOUTS]),
     )
@@ -30,10 +58,42 @@ def history(entries: Sequence[HistoryEntry]) -> list[str]:
     return table(("ATTEMPT", "RELEASE", "NAME", "OUTCOME", "FINISHED", "MESSAGE"), rows)
 
 
+def _status_of(document: dict[str, Any]) -> RankServiceStatus:
+    try:
+        return RankServiceStatus.model_validate(document.get("status", {}))
+    except ValidationError:
+        return RankServiceStatus(message="A newer operator wrote its status. Upgrade this command.")
+
+
+def _listed(metadata: dict[str, Any], status: RankServiceStatus) -> tuple[object, ...]:
+    serving = status.condition("Serving")
+    return (
+        metadata.get("namespace"),
+        metadata["name"],
+        status.phase,
+        status.phase_since,
+        serving and {"True": True, "False": False}.get(serving.status),
+        f"{status.ready_replicas}/{status.replicas}",
+        status.stable and status.stable.name,
+        status.rollout and status.rollout.name,
+        ",".join(sorted({pod.version for pod in status.pods if pod.version})) or None,
+        clipped(status.message, _LISTED_MESSAGE),
+    )
+
+
+def _bundles(bundles: Sequence[BundleSummary]) -> list[str]:
+    return [f"  {bundle.name} sha256:{bundle.sha256}" for bundle in bundles]
+
+
 def _serving(status: RankServiceStatus) -> list[str]:
     lines = []
     if stable := status.stable:
         lines.append(f"Stable:    {stable.name} ({stable.release}) on {_pods(stable.pods)}, since {stable.since}")
+        lines += _bundles(stable.bundles)
+    if images := sorted({pod.image for pod in status.pods if pod.image}):
+        lines.append(f"Image:     {', '.join(images)}")
+    if backup := status.condition("BackedUp"):
+        lines.append(f"Backup:    {backup.message}")
     if snapshot := status.snapshot:
         version = f", version {snapshot.version}" if snapshot.version else ""
         lines.append(f"Snapshot:  {snapshot.rows:,} items from {snapshot.uri}{version}")
@@ -44,10 +104,16 @@ def _serving(status: RankServiceStatus) -> list[str]:
 def _rollout(rollout: RolloutStatus) -> list[list[str]]:
     shares = f"shadow {rollout.shadow:g}%, canary {rollout.canary:g}%, warm on {_pods(rollout.pods)}"
     steps = [f"  {_STEP_MARKS[step.state]} {step.name}" for step in rollout.steps]
-    gates = ((gate.name, gate.verdict, gate.value, gate.limit, gate.samples) for gate in rollout.gates)
+    gates = (
+        (gate.name, gate.verdict, gate.value, gate.limit, gate.samples, gate.note or None) for gate in rollout.gates
+    )
     return [
-        [f"Rollout:   {rollout.name} ({rollout.release}), attempt {rollout.attempt}: {shares}", *steps],
-        table(("GATE", "VERDICT", "VALUE", "LIMIT", "SAMPLES"), gates),
+        [
+            f"Rollout:   {rollout.name} ({rollout.release}), attempt {rollout.attempt}: {shares}",
+            *_bundles(rollout.bundles),
+            *steps,
+        ],
+        table(("GATE", "VERDICT", "VALUE", "LIMIT", "SAMPLES", "NOTE"), gates),
     ]
 
 
@@ -55,6 +121,7 @@ def _pod(pod: PodStatus) -> tuple[object, ...]:
     return (
         pod.name,
         pod.ready,
+        pod.version,
         pod.stable,
         pod.candidate,
         f"{pod.cpus} (pinned)" if pod.pinned else pod.cpus,

@@ -5,6 +5,7 @@ import json
 import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -47,6 +48,16 @@ async def exchange(session: aiohttp.ClientSession, url: str, token: str, assignm
         raise UnavailableError("a newer assignment got there first")
     hint = ". Its image may be older than the operator: set spec.image" if status == 422 else ""
     raise _RefusedError(f"it refuses the operator with HTTP {status}: {text.rstrip('.')}{hint}.")
+
+
+async def _boot_assignment(session: aiohttp.ClientSession, url: str, token: str) -> Assignment | None:
+    headers, timeout = {"Authorization": f"Bearer {token}"}, aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
+    with suppress(aiohttp.ClientError, TimeoutError, ValidationError):
+        async with session.get(
+            url + ASSIGNMENT_PATH, headers=headers, timeout=timeout, allow_redirects=False
+        ) as answer:
+            return Assignment.model_validate_json(await answer.read())
+    return None
 
 
 class _RefusedError(UnavailableError):
@@ -116,6 +127,11 @@ class AdminClient:
             on_its_way = line.push and not line.push.done() and line.pushing == assignment.epoch
             if not on_its_way and (leased or not has_it):
                 line.push, line.pushing = self._start(line, token, assignment), assignment.epoch
+
+    async def boot_assignments(self, token: str) -> list[Assignment | None]:
+        """What each pod that answers would restart from. Pods of version 0.1 do not say."""
+        urls = [line.url for line in self._lines.values() if line.report]
+        return await asyncio.gather(*(_boot_assignment(self._session, url, token) for url in urls))
 
     async def close(self) -> None:
         for task in self._tasks:

@@ -15,11 +15,12 @@ from rankplane.contract.errors import RankplaneError
 from rankplane_operator.admin_client import AdminClient
 from rankplane_operator.api.resources import AnyResource
 from rankplane_operator.api.service import RankService
+from rankplane_operator.backup import RecordBackup
 from rankplane_operator.prometheus_query import read_queries
 from rankplane_operator.rollout.decide import decide
 from rankplane_operator.rollout.gates import QueryResult
 from rankplane_operator.rollout.state.decision import Decision, Event
-from rankplane_operator.rollout.state.observed import Observed
+from rankplane_operator.rollout.state.observed import Observed, Remains
 from rankplane_operator.rollout.state.record import Record
 
 # After a change the next pass comes sooner, so that status soon shows what the pods made of it.
@@ -64,18 +65,19 @@ class ServiceLoop:
     async def run(self) -> None:
         """Until it is cancelled."""
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            pods = AdminClient(session)
+            pods, backup = AdminClient(session), RecordBackup(session)
             try:
                 while True:
                     self._woken.clear()
-                    changed = await self._guarded_pass(pods)
+                    changed = await self._guarded_pass(pods, backup)
                     with suppress(TimeoutError):
                         async with asyncio.timeout(min(self._poll_seconds, FOLLOW_UP_SECONDS if changed else math.inf)):
                             await self._woken.wait()
             finally:
                 await pods.close()
+                await backup.close()
 
-    async def _pass(self, pods: AdminClient) -> bool:
+    async def _pass(self, pods: AdminClient, backup: RecordBackup) -> bool:
         """Whether the record changed."""
         platform = self._platform
         if not (observed := await platform.observe()):
@@ -83,12 +85,16 @@ class ServiceLoop:
         token = await platform.token()
         polled, queries = await asyncio.gather(pods.poll(observed.pods, token), _queries(observed))
         observed = replace(observed, pods=polled.pods, past_evidence=polled.past_evidence, queries=queries)
-        decision = decide(observed, time.time())
-        changed = decision.record is not observed.record
+        if observed.record is None:
+            observed = replace(observed, remains=await _remains(observed, pods, backup, token))
+        decision = decide(replace(observed, backup=backup.state()), time.time())
+        changed = decision.record is not observed.record and not decision.is_provisional
         # Record first, then push: a decision that lost the race to another operator must never reach a pod.
         if changed and not await platform.save(decision.record):
             return True
-        pods.push(decision.assignments, token)
+        if not decision.is_provisional:
+            pods.push(decision.assignments, token)
+            backup.keep(observed, decision.record, token)
         try:
             await platform.apply(observed.service, decision)
         finally:
@@ -103,9 +109,9 @@ class ServiceLoop:
             for resource in decision.updates:
                 await self._platform.write_status(resource)
 
-    async def _guarded_pass(self, pods: AdminClient) -> bool:
+    async def _guarded_pass(self, pods: AdminClient, backup: RecordBackup) -> bool:
         try:
-            return await self._pass(pods)
+            return await self._pass(pods, backup)
         except Exception as error:
             self.failures += 1
             log.warning(
@@ -115,6 +121,12 @@ class ServiceLoop:
         finally:
             self.passes += 1
             self.passed_at = time.monotonic()
+
+
+async def _remains(observed: Observed, pods: AdminClient, backup: RecordBackup, token: str) -> Remains:
+    known = filter(None, (observed.remains.assignment, *await pods.boot_assignments(token)))
+    newest = max(known, key=lambda each: (each.stable is not None, each.epoch), default=None)
+    return replace(backup.look(observed, token), assignment=newest)
 
 
 async def _queries(observed: Observed) -> dict[str, QueryResult]:

@@ -39,9 +39,9 @@ async def read_queries(
 async def _read(
     session: aiohttp.ClientSession, address: str, gate: QueryGate, names: Mapping[str, str], since: float, now: float
 ) -> QueryResult:
-    # Prometheus counts in whole milliseconds.
+    # Prometheus counts in whole milliseconds. A frontend such as Thanos's moves times to multiples of the step.
     step = max(round(seconds(gate.lasting) * 1000 / (POINTS - 1)), 1)
-    times = [int(now * 1000) - step * back for back in reversed(range(POINTS))]
+    times = [(int(now * 1000) // step - back) * step for back in reversed(range(POINTS))]
     query = re.sub(r"\$(namespace|service|stable|candidate)\b", lambda match: names[match[1]], gate.query)
     form = {"query": query, "start": times[0] / 1000, "end": times[-1] / 1000, "step": f"{step}ms"}
     try:

@@ -1,5 +1,6 @@
 """The generated files are current, and the schemas are what an API server and its users need."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,7 @@ def test_printer_columns_and_the_scale_subresource_point_at_real_fields(kind):
     types = {f".{path}": field.get("type") for path, field in all_fields(kind)} | {
         ".metadata.creationTimestamp": "date"
     }
-    assert all(types[column["jsonPath"]] == column["type"] for column in version["additionalPrinterColumns"])
+    columns = {re.sub(r"\[.*\]", "[]", each["jsonPath"]): each["type"] for each in version["additionalPrinterColumns"]}
+    assert columns.items() <= types.items()
     scale = [types[path] for path in version["subresources"].get("scale", {}).values()]
     assert scale == (["integer", "integer", "string"] if kind == "RankService" else [])

@@ -3,14 +3,16 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 from contextlib import contextmanager
+from importlib.metadata import version
 
 import pytest
 import yaml
 
 from rankplane_operator.local.files import read_files
-from tests.support.up import COMMAND, EXAMPLES, Up, shop_requests
+from tests.support.up import COMMAND, EXAMPLES, Up, rankplane, shop_requests
 from tests.support.waiting import eventually
 
 REQUESTS = EXAMPLES / "shop" / "requests.jsonl"
@@ -53,6 +55,16 @@ def test_status_is_for_people_or_the_whole_resource(up):
     resource = json.loads(up.run("status", "-o", "json").stdout)
     assert resource["spec"]["scenes"][0]["name"] == "feed"
     assert resource["status"]["stable"]["release"] == up.rank(REQUEST).provenance.release
+
+
+def test_status_lists_the_services_and_shows_versions_and_digests(up):
+    header, row = rankplane("status", "--state", up.state).stdout.splitlines()
+    listed = dict(zip(header.split(), row.split(), strict=False))
+    wanted = {"NAME": "shop", "SERVING": "yes", "PODS": "1/1", "STABLE": "ctr-v1", "VERSION": version("rankplane")}
+    assert wanted.items() <= listed.items()
+    (item,) = json.loads(rankplane("status", "--state", up.state, "-o", "json").stdout)["items"]
+    assert f"ctr-v1 sha256:{item['status']['stable']['bundles'][0]['sha256']}" in up.run("status").stdout
+    assert "neither a name nor --state" in rankplane("status", "shop", "-A", check=False).stderr
 
 
 def test_explain_shows_the_scores_that_rank_gives_and_the_features_behind_them(up):
@@ -126,3 +138,27 @@ def test_export_gives_files_that_make_the_stable_release_the_spec(up):
     (up.files / "shop.yaml").write_text(exported)
     assert not read_files([up.files]).problems
     assert up.wait_for_phase("Ready").stable.release == stable.release
+
+
+def test_a_record_that_is_lost_while_up_is_stopped_is_recovered_and_the_specs_release_is_gated(up):
+    assert up.stop() == 0
+    (up.state / "records/shop").unlink()
+    up.with_example()
+    with up.editing() as service:
+        service["spec"]["rollout"] = {"steps": [{"approval": True}]}
+    up.release("ctr-doubled")
+    assert up.start().wait_for_phase("Paused").stable.name == "ctr-v1"
+    assert "Warning RecordRecovered" in up.output()
+
+
+def test_a_new_state_folder_starts_from_the_backup_and_remembers_the_rejection(up, tmp_path):
+    with up.editing() as service:
+        service["spec"]["backup"] = {"uri": str(tmp_path)}
+    up.run("abort")
+    copy = tmp_path / "_local/shop.record.json"
+    eventually(lambda: copy.exists() and "Aborted" in copy.read_text(), "the backup")
+    assert up.stop() == 0
+    for part in ("records", "resources", "pods"):
+        shutil.rmtree(up.state / part)
+    assert up.start().wait_for_phase("RolledBack").history[0].outcome == "Aborted"
+    wait_until_served(up, "ctr-v1")

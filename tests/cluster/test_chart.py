@@ -34,6 +34,21 @@ def test_the_operator_can_read_its_settings_and_runs_this_version():
     assert OPERATOR_LABELS.items() <= pod["metadata"]["labels"].items()
 
 
+def test_a_webhooks_secret_is_mounted_where_the_operator_looks_for_it():
+    hook = ("name=pager", "secretRef.name=urls", "secretRef.key=pager", "format=slack", "topics={outage}")
+    (operator,) = objects("pods.fixedUser=false", *(f"notifications[0].{each}" for each in hook))["Deployment"]
+    pod = operator["spec"]["template"]["spec"]
+    variables = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+    settings = OperatorSettings.model_validate_json(variables[SETTINGS_VARIABLE])
+    (webhook,), (mount,), (volume,) = settings.webhooks, pod["containers"][0]["volumeMounts"], pod["volumes"]
+    assert (webhook.url_file, webhook.format, webhook.topics) == (
+        Path(mount["mountPath"], "pager"),
+        "slack",
+        ["outage"],
+    )
+    assert (volume["name"], volume["secret"]["secretName"], settings.fixed_user) == (mount["name"], "urls", False)
+
+
 def test_the_crds_are_templates_that_outlive_the_release():
     definitions = objects()["CustomResourceDefinition"]
     assert [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in definitions] == ["keep"] * 3
@@ -61,7 +76,7 @@ def test_the_packaged_chart_and_the_plain_manifest_pull_the_given_image(tmp_path
 def test_limited_to_namespaces_and_without_crds_it_makes_nothing_cluster_wide():
     found = objects("namespaces={ads,search}", "crds.install=false")
     assert found.keys() == {"ServiceAccount", "Role", "RoleBinding", "Deployment"}
-    assert sorted(role["metadata"]["namespace"] for role in found["Role"]) == ["ads", "search", "system"]
+    assert sorted(role["metadata"]["namespace"] for role in found["Role"]) == ["ads", "search", "system", "system"]
 
 
 @pytest.mark.parametrize("setting", ["operator.replica=2", "image.pullPolicy=Sometimes", "namespaces=ads"])

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import yaml
 
 from rankplane.contract.assignment import Assignment
 from rankplane.contract.pod import PodSettings
@@ -8,6 +9,7 @@ from rankplane_operator.api.service import RankService
 from rankplane_operator.cluster.manifests import pool_manifests, service_manifests
 from rankplane_operator.cluster.pools import pools
 from rankplane_operator.cluster.settings import OPERATOR_LABELS, OperatorSettings
+from tests.support.pages import all_blocks
 
 OPERATOR = OperatorSettings(name="operator", namespace="system", image="rankplane:1", cuda_image="rankplane:1-cuda")
 NEWER = OPERATOR.model_copy(update={"image": "rankplane:2"})
@@ -49,8 +51,34 @@ def test_a_service_becomes_a_guaranteed_deployment_two_services_and_a_budget():
     assert ranker["resources"]["requests"] == ranker["resources"]["limits"] == {"cpu": "2", "memory": "8Gi"}
     assert [ranker[probe]["grpc"]["service"] for probe in ("readinessProbe", "livenessProbe")] == ["", "liveness"]
     assert PodSettings.model_validate_json(ranker["env"][0]["value"]).memory_bytes == 8 << 30
-    spread = [each["topologyKey"] for each in spec["topologySpreadConstraints"]]
-    assert spread == ["kubernetes.io/hostname", "topology.kubernetes.io/zone"]
+
+
+def test_nodes_without_a_zone_are_still_spread_over():
+    """The scheduler passes over a node that lacks the label of any one constraint."""
+    spec = pod(service())
+    assert [each["topologyKey"] for each in spec["topologySpreadConstraints"]] == ["kubernetes.io/hostname"]
+    (by_zone,) = spec["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert by_zone["podAffinityTerm"]["topologyKey"] == "topology.kubernetes.io/zone"
+
+
+@pytest.mark.parametrize("budget", [None, {"minAvailable": 1}, {"maxUnavailable": "10%"}, {"maxUnavailable": 0}])
+def test_the_disruption_budget_can_be_set_and_restarts_nothing(budget):
+    made = manifests(service(disruptionBudget=budget))
+    spec = made["PodDisruptionBudget", "shop"]["spec"]
+    assert {key: spec[key] for key in spec if key.endswith("vailable")} == (budget or {"maxUnavailable": 1})
+    assert made["Deployment", "shop"] == deployment(service())
+
+
+def test_the_user_can_be_left_to_the_cluster_even_for_a_service_that_exists():
+    assigned = OPERATOR.model_copy(update={"fixed_user": False})
+    context = pod(service(), live=deployment(service()), operator=assigned)["securityContext"]
+    assert context.keys() == {"runAsNonRoot", "seccompProfile"}
+
+
+def test_the_setting_that_the_docs_give_for_istio_reaches_the_pods():
+    (block,) = (each for each in all_blocks("yaml") if "istio" in each.text)
+    template = deployment(service(**yaml.safe_load(block.text)["spec"]))["spec"]["template"]
+    assert "9001" in template["metadata"]["annotations"]["traffic.sidecar.istio.io/excludeInboundPorts"]
 
 
 def test_children_do_not_carry_the_label_by_which_argo_cd_tracks_the_service():

@@ -1,7 +1,7 @@
 import pytest
 
 from rankplane_operator.api.meta import timestamp
-from rankplane_operator.cluster.pods import read_pod
+from rankplane_operator.cluster.pods import node_refusal, read_pod
 
 NOW = 1_800_000_000
 
@@ -49,3 +49,10 @@ def test_an_injected_sidecar_that_breaks_pinning_is_named():
 
 def test_an_ipv6_address_is_bracketed():
     assert read(podIP="fd00::7").admin_url == "http://[fd00::7]:9001"
+
+
+def test_a_pod_that_the_kubelet_refused_gives_the_cause_for_a_while():
+    status = {"phase": "Failed", "reason": "SMTAlignmentError", "message": "1 is not a multiple of 2"}
+    pods = [{"metadata": {"creationTimestamp": timestamp(NOW)}, "spec": {"nodeName": "n1"}, "status": status}]
+    assert node_refusal(pods, NOW + 60) == "Node n1 turned a pod away: SMTAlignmentError: 1 is not a multiple of 2"
+    assert node_refusal(pods, NOW + 3600) == ""

@@ -1,6 +1,8 @@
 """A user's own query, on a real Prometheus. Queries on time() stand in for a metric's history."""
 
 import pytest
+from aiohttp import ClientSession, web
+from aiohttp.test_utils import RawTestServer
 from pydantic import ValidationError
 
 from rankplane_operator.api.gates import Gates
@@ -46,6 +48,19 @@ async def test_only_a_lasting_breach_within_the_step_fails(prometheus, monkeypat
     result = await judged(query, **options)
     assert result.verdict == verdict
     assert words in result.reason
+
+
+async def test_a_frontend_that_aligns_times_to_the_step_still_gives_values(prometheus, monkeypatch):
+    async def align(request):
+        form = dict(await request.post())
+        step = int(form["step"].removesuffix("ms"))
+        form |= {end: round(float(form[end]) * 1000) // step * step / 1000 for end in ("start", "end")}
+        async with ClientSession() as session, session.post(prometheus.url + request.path, data=form) as answer:
+            return web.json_response(await answer.json())
+
+    async with RawTestServer(align) as frontend:
+        monkeypatch.setenv(ADDRESS_VARIABLE, str(frontend.make_url("")))
+        assert (await judged("vector(2)")).verdict == "Fail"
 
 
 async def test_names_are_filled_in_and_promqls_own_dollars_are_kept(prometheus, monkeypatch):

@@ -55,6 +55,10 @@ RankplaneMemoryNearLimit:
   labels: {pod: ads-0}
   firing: {rankplane_memory_bytes: 95x1700, rankplane_memory_limit_bytes: 100x1700}
   quiet: {rankplane_memory_bytes: 95x1700, rankplane_memory_limit_bytes: 0+0x1700}
+RankplaneOutage:
+  summary: shop/ads answers no request.
+  firing: {rankplane_operator_service_outage: 1x1700}
+  quiet: {rankplane_operator_service_outage: 0+0x1700, rankplane_operator_service_serving: 0+0x1700}
 RankplaneNoReadyRanker:
   summary: shop/ads has no ready ranker.
   firing: {rankplane_ready: 0+0x1700}
@@ -64,10 +68,38 @@ RankplaneServiceNeedsAttention:
   labels: {phase: RolledBack}
   firing: {'rankplane_operator_service_phase{phase="RolledBack"}': 1x1700}
   quiet: {'rankplane_operator_service_phase{phase="RolledBack"}': 0+0x1700}
+RankplaneWaitTimedOut:
+  summary: "shop/ads has timed out: SnapshotStalled."
+  labels: {reason: SnapshotStalled}
+  firing: {'rankplane_operator_service_phase_seconds{phase="Paused", reason="SnapshotStalled"}': 0+60x1700}
+  quiet: {'rankplane_operator_service_phase_seconds{phase="Paused", reason="OutsideHours"}': 0+60x1700}
 RankplaneRolloutStalled:
   summary: shop/ads has been waiting for two hours.
-  firing: {'rankplane_operator_service_phase{phase="Paused"}': 1x1700}
-  quiet: {'rankplane_operator_service_phase{phase="Paused"}': 0+0x1600 1x100}
+  firing: {'rankplane_operator_service_phase_seconds{phase="Paused", reason="AwaitingApproval"}': 0+60x1700}
+  quiet:
+    rankplane_operator_service_phase_seconds{phase="Paused", reason="AwaitingApproval"}: 0+0x1600 0+60x100
+    rankplane_operator_service_phase_seconds{phase="Progressing", reason="Holding"}: 0+60x1700
+RankplaneRolloutsKeepFailing:
+  summary: shop/ads has rejected three releases or more within a day.
+  firing: {'rankplane_operator_rollouts_total{outcome="RolledBack"}': 0+0x1000 3x700}
+  quiet:
+    rankplane_operator_rollouts_total{outcome="RolledBack"}: 0+0x1000 2x700
+    rankplane_operator_rollouts_total{outcome="Promoted"}: 0+1x1700
+RankplaneExperimentStopped:
+  summary: "shop/din is not running: LoadStalled."
+  labels: {experiment: din, reason: LoadStalled}
+  firing: {'rankplane_operator_experiment_state{experiment="din", state="Stalled", reason="LoadStalled"}': 1x1700}
+  quiet: {'rankplane_operator_experiment_state{experiment="din", state="Ready", reason="Suspended"}': 1x1700}
+RankplaneBackupFailing:
+  summary: shop/ads cannot copy its record.
+  firing: {'rankplane_operator_service_condition{type="BackedUp"}': 0+0x1700}
+  quiet: {'rankplane_operator_service_condition{type="CPUPinned"}': 0+0x1700}
+RankplaneNotificationsFailing:
+  summary: Webhook slack does not take Rankplane's notifications.
+  ofService: false
+  labels: {webhook: slack}
+  firing: {'rankplane_operator_notifications_total{webhook="slack", result="failed"}': 0+1x1700}
+  quiet: {'rankplane_operator_notifications_total{webhook="slack", result="sent"}': 0+1x1700}
 RankplaneOperatorNotDeciding:
   summary: No Rankplane operator is deciding.
   ofService: false

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import grpc
 import pytest
-from prometheus_client import generate_latest
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankplane.contract.ranker_pb2 import FeedbackRequest, Outcome
 from rankplane_operator.cluster import metrics as operator_metrics
+from rankplane_operator.cluster.service_metrics import ServiceMetrics
+from tests.support.fleet import running
 from tests.support.kafka import Kafka
 from tests.support.monitoring import RULES, rendered
 from tests.support.otlp import Rotel, SpanSink
@@ -44,9 +46,24 @@ def metrics_port():
 
 
 @pytest.fixture(scope="module")
-def prometheus(tmp_path_factory, metrics_port):
+def operator_port():
+    """The operator's metrics, for a service whose release has been rolled back."""
+    fleet, registry = running(1), CollectorRegistry()
+    fleet.world.scales["ctr-v2"] = 2
+    fleet.release("ctr-v2")
+    fleet.until("RolledBack")
+    registry.register(ServiceMetrics(lambda: [fleet.service]))
+    server, _ = start_http_server(0, "127.0.0.1", registry)
+    yield server.server_port
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory, metrics_port, operator_port):
     labels = {"namespace": "local", "service": "shop"}
-    with Prometheus(tmp_path_factory.mktemp("prometheus"), [f"127.0.0.1:{metrics_port}"], labels) as prometheus:
+    targets = [f"127.0.0.1:{port}" for port in (metrics_port, operator_port)]
+    with Prometheus(tmp_path_factory.mktemp("prometheus"), targets, labels) as prometheus:
         yield prometheus
 
 

@@ -9,11 +9,13 @@ import pytest
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.rollout.decide import decide
 from rankplane_operator.rollout.release.annotations import COMMANDS, annotation
+from rankplane_operator.rollout.state.reasons import TIMED_OUT
 from rankplane_operator.rollout.state.record import Record
 from tests.support.fleet import conditions, running, scenes
 
 SEEDS, PASSES = 18, 150
 BUNDLES = ("ctr-v1", "good-1", "good-2", "good-3", "doubled", "broken", "crashing")
+LENIENT = {"meanScoreRatio": {"min": 0.1}}
 POLICIES = [
     {"steps": [{"shadow": 50, "pods": 1}, {"canary": 20}], "rollbackWindow": "4s", "batch": "100%"},
     {"steps": [{"shadow": 50}, {"approval": True}], "rollbackWindow": "0s", "onNewRelease": "Queue", "batch": 2},
@@ -164,6 +166,40 @@ class Chaos:
             and not fleet.record.rollout
             and fleet.status.phase in ("Ready", "RolledBack", "Degraded")
         )
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_every_wait_ends_or_pages_and_a_newer_spec_replaces_it(seed):
+    chaos = Chaos(seed)
+    for _ in range(PASSES // 3):
+        chaos.turn()
+    # Whatever is broken stays so, more breaks for good, and nobody steers.
+    fleet, choose = chaos.fleet, chaos.random.choice
+    policy = {"lease": "1h", "onTimeout": choose(["Pause", "Rollback"])}
+    fleet.edit(rollout=fleet.spec["rollout"] | policy, items={"uri": choose(["items-1", "items-3"]), "key": "id"})
+    chaos.edit()
+    chaos.steer()
+    fleet.world.unavailable |= set(chaos.random.sample([*BUNDLES, "items-3"], 4))
+    fleet.world.delays[choose(BUNDLES)], fleet.world.rate = 1e9, choose([0, 1000])
+    choose(fleet.pods).current = choose([True, False])
+    fleet.events.clear()
+    fleet.ticks(48, seconds=600)
+    for resource in (fleet.service, *fleet.plans.values()):
+        ready = resource.status.condition("Ready")
+        has_ended = ready.status == "True" or conditions(resource).get("Stalled")
+        assert has_ended or ready.reason in (*TIMED_OUT, "AwaitingApproval"), resource.status.message
+    if fleet.status.phase == "Paused":
+        assert any(event.type == "Warning" for event in fleet.events), fleet.status.message
+
+    # The files that were lost stay lost.
+    for pod in fleet.pods:
+        pod.reachable = True
+    fleet.world.rate = 1000
+    fleet.world.unavailable -= set(fleet.record.stable.release.bundles)
+    fleet.plans.clear()
+    fleet.add_bundle("cure")
+    fleet.edit(scenes=scenes("cure", **chaos.model), rollout=POLICIES[0] | {"lease": "1h", "gates": LENIENT})
+    fleet.until(lambda: fleet.serving() == {"cure"}, seconds=120, limit=100)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

@@ -51,14 +51,6 @@ def test_users_return_to_stable_without_an_operator_and_that_time_does_not_count
     assert fleet.until(lambda: fleet.serving() == {"ctr-v2"}).now == resumed + 60
 
 
-def test_a_lost_record_starts_again_from_the_spec_above_the_pods_epochs():
-    fleet = running().promote("ctr-v2")
-    fleet.record = None
-    fleet.release("ctr-v3")
-    assert fleet.ticks(1).serving() == {"ctr-v2"}
-    assert fleet.until("Ready").serving() == {"ctr-v3"}
-
-
 def test_the_boot_assignment_holds_the_stable_release_only():
     fleet = running()
     fleet.plan("trial", 0, 9, score="2 * ctr.score")

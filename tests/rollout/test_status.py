@@ -134,3 +134,68 @@ def test_a_spec_that_cannot_be_read_keeps_what_status_knew():
     assert (status["phase"], status["stable"]["name"]) == ("Degraded", "ctr-v1")
     assert [each["type"] for each in status["conditions"]] == ["Ready", "Stalled", "Serving", "CPUPinned"]
     assert unreadable_status(document | {"status": status}, "spec.memory is wrong", fleet.now + 60) == status
+
+
+def test_an_outage_is_read_first_and_announced_from_start_to_end():
+    fleet = running(1)
+    fleet.world.scales["ctr-v2"] = 2
+    fleet.release("ctr-v2")
+    fleet.until("RolledBack").pods.clear()
+    status = fleet.ticks(3).status
+    assert status.message.startswith("OUTAGE: no request is answered. 0/1 pods of the service are ready. ctr-v2")
+    assert (status.phase, status.outage_since) == ("Degraded", status.phase_since)
+    fleet.add_pod()
+    assert fleet.until("RolledBack").status.outage_since is None
+    assert [event.reason for event in fleet.events if event.topic == "outage"] == ["NoReadyPods", "Serving"]
+
+
+def test_scaling_to_nothing_and_back_is_no_outage():
+    fleet = running(1)
+    fleet.edit(replicas=0)
+    fleet.pods.clear()
+    fleet.ticks(3).edit(replicas=1)
+    fleet.ticks(3).add_pod()
+    assert not [event for event in fleet.until("Ready").events if event.topic]
+
+
+def test_a_new_image_is_in_the_status_and_in_one_event():
+    fleet = running(2)
+    for pod in fleet.pods:
+        pod.image = "rankplane:0.1.0"
+    fleet.ticks(1).add_pod().image = "rankplane:0.2.0"
+    assert fleet.ticks(5).status.pods[-1].image == "rankplane:0.2.0"
+    assert fleet.said("ImageChanged") == [
+        "The pods of the service change from image rankplane:0.1.0 to rankplane:0.2.0."
+    ]
+
+
+def test_status_shows_each_reading_once_and_failures_first():
+    fleet = running().promote("ctr-v2").promote("ctr-v3")
+    assert [bool(entry.gates) for entry in fleet.status.history] == [True, False, False]
+    fleet.world.scales["ctr-v4"] = 2
+    fleet.release("ctr-v4")
+    status = fleet.until("RolledBack").status
+    verdicts = [gate.verdict for gate in status.rollout.gates]
+    assert verdicts[0] == "Fail" != verdicts[-1]
+    assert {gate.verdict for entry in status.history for gate in entry.gates} == {"Fail"}
+    assert fleet.record.history[1].entry.gates
+
+
+def test_steps_that_were_approved_without_traffic_are_not_called_passed():
+    fleet = running(2, {"stepTimeout": "10s"})
+    fleet.world.rate = 0
+    fleet.release("ctr-v2")
+    for _ in range(2):
+        fleet.until("Paused").command("approve")
+    message = fleet.until("Ready").status.history[0].message
+    assert message.endswith("no gate was judged. Approved after a timeout, with too little evidence: step 1, 2.")
+
+
+def test_a_release_without_steps_is_not_called_passed():
+    fleet = running(2, {"steps": [], "rollbackWindow": "0s"}).promote("ctr-v2")
+    assert fleet.status.history[0].message.endswith("though no gate was judged. rollout.steps is empty.")
+
+
+def test_a_promotion_names_the_gates_that_were_not_judged():
+    fleet = running(2, {"gates": {"maxCalibrationError": 0.2}}).promote("ctr-v2")
+    assert "calibrationError" in fleet.status.history[0].message.partition(" gates. Not judged: ")[2]

@@ -24,13 +24,16 @@ def resource(kind, name, spec, **metadata):
 
 
 class Fleet:
-    """The service `shop`, its resources and its pods. `tick` is one pass of the operator's loop."""
+    """The service `shop`, its resources and its pods. `tick` is one pass of the operator's loop.
+
+    `more` holds further fields of what the operator observes.
+    """
 
     def __init__(self, pods=4, **spec):
         self.now, self.world = MONDAY_NOON, World()
         self.record = self.service = self.decision = None
         self.bundles, self.plans, self.pods, self.events, self.writes, self.spec = {}, {}, [], [], 0, {}
-        self.pods_made = 0
+        self.pods_made, self.more = 0, {}
         self.add_bundle("ctr-v1")
         self.edit(**{"items": {"uri": "items-1", "key": "id"}, "scenes": scenes(), "replicas": pods} | spec)
         for _ in range(pods):
@@ -86,6 +89,7 @@ class Fleet:
             [pod.observed(self.now) for pod in self.pods],
             group_targets={pod.group: [f"{pod.group}:9000"] for pod in self.pods if not pod.tower},
             tower_targets={pod.tower: [f"{pod.tower}:9000"] for pod in self.pods if pod.tower},
+            **self.more,
         )
 
     def tick(self, seconds=2):
@@ -93,13 +97,13 @@ class Fleet:
         decision = decide(self.observe(), self.now)
         self.save(decision)
         for pod in self.pods:
-            if pod.reachable:
+            if pod.reachable and not decision.is_provisional:
                 pod.accept(decision.assignments[pod.name], self.now)
         return decision
 
     def save(self, decision):
         self.writes += (decision.record is not self.record) + len(decision.updates) + len(decision.events)
-        self.record, self.decision = decision.record, decision
+        self.record, self.decision = None if decision.is_provisional else decision.record, decision
         self.events += decision.events
         for update in decision.updates:
             if update.kind == "RankService":

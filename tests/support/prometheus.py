@@ -10,16 +10,18 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Prometheus(Server):
-    """Scrapes `targets` twice a second, and adds `labels` to what they expose."""
+    """Scrapes `targets` twice a second, adds `labels` to what they expose, and evaluates `rules`."""
 
-    def __init__(self, folder, targets=(), labels=None):
+    def __init__(self, folder, targets=(), labels=None, rules=None):
         super().__init__(folder)
         self.url = f"http://127.0.0.1:{self.port}"
         self.targets, self._labels = list(targets), labels or {}
+        (folder / "rules.json").write_text(json.dumps(rules or {"groups": []}))
 
     def command(self):
         job = {"job_name": "rankplane", "static_configs": [{"targets": self.targets, "labels": self._labels}]}
-        configuration = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [job]}
+        pace = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+        configuration = {"global": pace, "scrape_configs": [job], "rule_files": ["rules.json"]}
         (self.folder / "prometheus.yml").write_text(json.dumps(configuration))
         flags = (
             "--config.file=prometheus.yml",

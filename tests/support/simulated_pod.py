@@ -67,7 +67,7 @@ class SimulatedPod:
         self.restarts, self.reachable, self.current, self.terminating, self.problem = 0, True, True, False, ""
         self.extras = {}
         """Further fields for its report."""
-        self.slowness = 1
+        self.slowness, self.image = 1, ""
 
     def start(self, boot, now):
         self.assignment = self.saved = boot
@@ -294,6 +294,7 @@ class SimulatedPod:
             ready=report.ready,
             terminating=self.terminating,
             current=self.current,
+            image=self.image,
             problem=self.problem,
             report=report if self.reachable else None,
         )

@@ -28,6 +28,9 @@ spec:
     - name: Phase
       type: string
       jsonPath: .status.phase
+    - name: Serving
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Serving")].status
     - name: Pods
       type: integer
       jsonPath: .status.readyReplicas
@@ -771,19 +774,22 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]+)?(us|ms|s|m|h))+$
                     maxLength: 32
                   stepTimeout:
-                    description: 'How long past its hold a step waits for enough evidence. Default: 30m.'
+                    description: 'How long a step waits for evidence past its hold, and anything waits for a file that cannot
+                      be fetched. Default: 30m.'
                     type: string
                     pattern: ^([0-9]+(\.[0-9]+)?(us|ms|s|m|h))+$
                     maxLength: 32
                   onTimeout:
-                    description: 'A paused step goes on when the evidence arrives, or on `rankplane approve`. Default: Pause.'
+                    description: 'A paused step, load or snapshot warns, and goes on by itself when what it waits for arrives.
+                      Default: Pause.'
                     type: string
                     enum:
                     - Pause
                     - Rollback
                     maxLength: 8
                   onNewRelease:
-                    description: 'Whether a newer release replaces the running rollout or waits for it. Default: Supersede.'
+                    description: 'Whether a newer release replaces the running rollout or waits for it. It never waits for
+                      one that timed out. Default: Supersede.'
                     type: string
                     enum:
                     - Supersede
@@ -1008,6 +1014,18 @@ spec:
                     maximum: 200
                     description: The most gated rollouts that start in any 24 hours.
                 description: How a new release goes live.
+              backup:
+                type: object
+                required:
+                - uri
+                properties:
+                  uri:
+                    description: A folder in object storage that the rankers may write to. No two live clusters may share
+                      one.
+                    type: string
+                    minLength: 1
+                    maxLength: 2048
+                description: Keeps a copy of the record, from which a new namespace or cluster starts on the last stable release.
               replicas:
                 description: 'How many ranker pods to run. Ignored with autoscaling. Default: 1.'
                 type: integer
@@ -1066,11 +1084,33 @@ spec:
                 - rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
                   message: minReplicas must not be above maxReplicas
                 description: Makes a HorizontalPodAutoscaler, instead of replicas.
+              disruptionBudget:
+                type: object
+                properties:
+                  minAvailable:
+                    x-kubernetes-int-or-string: true
+                    minimum: 0
+                    pattern: ^([0-9]{1,2}|100)%$
+                    maxLength: 4
+                    description: The pods that must stay ready, as a number or a percentage. With 1, a drain waits for a lone
+                      pod to be moved.
+                  maxUnavailable:
+                    x-kubernetes-int-or-string: true
+                    minimum: 0
+                    pattern: ^([0-9]{1,2}|100)%$
+                    maxLength: 4
+                    description: Or the pods that may be gone at one time.
+                x-kubernetes-validations:
+                - rule: '(has(self.minAvailable) ? 1 : 0) + (has(self.maxUnavailable) ? 1 : 0) == 1'
+                  message: set exactly one of minAvailable and maxUnavailable
+                description: How many pods of the rankers, and of each group and tower, a drain may evict. Without it, one
+                  at a time.
               cpu:
                 type: object
                 properties:
                   cores:
-                    description: 'Whole cores for each pod, and so its worker threads. 1 to 4 work best. Default: 1.'
+                    description: 'Whole CPUs for each pod, and so its worker threads. On most machines each is a hyperthread.
+                      1 to 4 work best. Default: 1.'
                     type: integer
                     minimum: 1
                     maximum: 64
@@ -1102,7 +1142,7 @@ spec:
                 type: string
                 minLength: 1
                 maxLength: 2048
-                description: The rankers' image. Without it, the operator's choice when the service was created.
+                description: The rankers' image. Without it, the operator's own as of the last edit that replaced the pods.
               storage:
                 type: object
                 properties:
@@ -1183,7 +1223,8 @@ spec:
                       type: object
                       properties:
                         cores:
-                          description: 'Whole cores for each pod, and so its worker threads. 1 to 4 work best. Default: 1.'
+                          description: 'Whole CPUs for each pod, and so its worker threads. On most machines each is a hyperthread.
+                            1 to 4 work best. Default: 1.'
                           type: integer
                           minimum: 1
                           maximum: 64
@@ -1281,7 +1322,8 @@ spec:
                       type: object
                       properties:
                         cores:
-                          description: 'Whole cores for each pod, and so its worker threads. 1 to 4 work best. Default: 1.'
+                          description: 'Whole CPUs for each pod, and so its worker threads. On most machines each is a hyperthread.
+                            1 to 4 work best. Default: 1.'
                           type: integer
                           minimum: 1
                           maximum: 64
@@ -1528,6 +1570,20 @@ spec:
                 - RolledBack
                 - Degraded
                 maxLength: 11
+              phaseSince:
+                type: string
+                format: date-time
+                maxLength: 32
+                description: When the phase last changed.
+              outageSince:
+                type: string
+                format: date-time
+                maxLength: 32
+                description: Since when a service that should be serving has had no ready ranker.
+              operator:
+                type: string
+                maxLength: 253
+                description: The Lease of the operator that writes this status, as namespace/name.
               replicas:
                 description: Ranker pods outside any named group.
                 type: integer
@@ -1795,6 +1851,14 @@ spec:
                     ready:
                       description: Whether it reports that it is ready.
                       type: boolean
+                    version:
+                      type: string
+                      maxLength: 253
+                      description: The version of Rankplane that it reports.
+                    image:
+                      type: string
+                      maxLength: 253
+                      description: Its image.
                     stable:
                       type: string
                       maxLength: 253
@@ -1880,7 +1944,8 @@ spec:
                       description: Someone rolled back from it, so a return to it takes the gates again.
                       type: boolean
               history:
-                description: The last rollouts, newest first.
+                description: 'The last rollouts, newest first. Older ones show only their failed gates: `rankplane history`
+                  has the rest.'
                 type: array
                 maxItems: 10
                 items:

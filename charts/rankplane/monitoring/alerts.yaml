@@ -68,8 +68,18 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} uses {{ $value | humanizePercentage }} of its memory."
           description: The next release may not fit beside this one. Raise spec.memory.
+      - alert: RankplaneOutage
+        expr: max by (namespace, service) (rankplane_operator_service_outage) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.service }} answers no request."
+          description: "It has no ready ranker. `kubectl rankplane status` gives the cause."
+      # From the pods' own metric, for when the operator is down too.
       - alert: RankplaneNoReadyRanker
-        expr: max by (namespace, service) (rankplane_ready) == 0
+        expr: |
+          max by (namespace, service) (rankplane_ready) == 0
+            unless on (namespace, service) rankplane_operator_service_outage == 1
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -82,13 +92,48 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.service }} is {{ $labels.phase }}."
           description: "Its spec is not live. `kubectl rankplane status` gives the cause and the way out."
+      - alert: RankplaneWaitTimedOut
+        expr: max by (namespace, service, reason) (rankplane_operator_service_phase_seconds{phase="Paused", reason=~"LoadStalled|StepTimedOut|SnapshotStalled"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.service }} has timed out: {{ $labels.reason }}."
+          description: "The stable release serves. `kubectl rankplane status` says what is awaited, and a newer spec replaces it."
       - alert: RankplaneRolloutStalled
-        expr: max by (namespace, service) (rankplane_operator_service_phase{phase=~"Pending|Paused"}) == 1
-        for: 2h
+        expr: max by (namespace, service) (rankplane_operator_service_phase_seconds{phase=~"Pending|Paused|Progressing", reason!="Holding"}) > 7200
+        for: 10m
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.service }} has been waiting for two hours."
-          description: "`kubectl rankplane status` says whether for approval, traffic or a bundle."
+          description: "`kubectl rankplane status` says whether for approval, traffic, a bundle or the release hours."
+      - alert: RankplaneRolloutsKeepFailing
+        expr: sum by (namespace, service) (increase(rankplane_operator_rollouts_total{outcome=~"RolledBack|Failed"}[1d])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.service }} has rejected three releases or more within a day."
+          description: "The stable model is growing old. `kubectl rankplane history` gives each cause."
+      - alert: RankplaneExperimentStopped
+        expr: max by (namespace, service, experiment, reason) (rankplane_operator_experiment_state{state="Stalled"} or rankplane_operator_experiment_state{reason=~"BundleMissing|NoService"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.experiment }} is not running: {{ $labels.reason }}."
+          description: "Its users get the control. `kubectl get experimentplan` gives the cause."
+      - alert: RankplaneBackupFailing
+        expr: max by (namespace, service) (rankplane_operator_service_condition{type="BackedUp"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.service }} cannot copy its record."
+          description: A new cluster would start from an old copy. The BackedUp condition gives the cause.
+      - alert: RankplaneNotificationsFailing
+        expr: |
+          sum by (webhook) (increase(rankplane_operator_notifications_total{result="dropped"}[1h])) > 0
+            or sum by (webhook) (increase(rankplane_operator_notifications_total{result="failed"}[15m])) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: Webhook {{ $labels.webhook }} does not take Rankplane's notifications.
+          description: The operator's log gives the cause.
       - alert: RankplaneOperatorNotDeciding
         expr: absent(rankplane_operator_leader == 1) or max(rankplane_operator_loop_age_seconds) > 60
         for: 5m

@@ -1,4 +1,29 @@
 # The dashboard's panels, in order. MINE stands for the labels of the chosen service, and RANGE for the rate interval.
+- title: Serving, and the rollout's step
+  unit: none
+  queries:
+    serving: max(rankplane_operator_service_serving{MINE})
+    step: max(rankplane_operator_rollout_step{MINE})
+- title: Time in phase
+  unit: s
+  queries:
+    "{{phase}} {{reason}}": max by (phase, reason) (rankplane_operator_service_phase_seconds{MINE})
+- title: Rollouts in the last day
+  unit: none
+  queries:
+    "{{outcome}}": round(sum by (outcome) (increase(rankplane_operator_rollouts_total{MINE}[1d])))
+- title: Gate readings
+  unit: none
+  queries:
+    "{{gate}}": max by (gate) (rankplane_operator_gate_value{MINE})
+- title: Gates by verdict
+  unit: none
+  queries:
+    "{{verdict}}": sum by (verdict) (rankplane_operator_gate_verdict{MINE})
+- title: Samples behind each gate
+  unit: short
+  queries:
+    "{{gate}}": max by (gate) (rankplane_operator_gate_samples{MINE})
 - title: Requests by degradation
   unit: reqps
   queries:

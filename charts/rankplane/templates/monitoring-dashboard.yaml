@@ -13,8 +13,8 @@
 {{- end }}
 {{- $variables := list
   (dict "name" "source" "type" "datasource" "query" "prometheus")
-  (dict "name" "namespace" "type" "query" "datasource" $source "refresh" 2 "query" "label_values(rankplane_ready, namespace)")
-  (dict "name" "service" "type" "query" "datasource" $source "refresh" 2 "query" `label_values(rankplane_ready{namespace="$namespace"}, service)`)
+  (dict "name" "namespace" "type" "query" "datasource" $source "refresh" 2 "query" "label_values(rankplane_operator_service_serving, namespace)")
+  (dict "name" "service" "type" "query" "datasource" $source "refresh" 2 "query" `label_values(rankplane_operator_service_serving{namespace="$namespace"}, service)`)
 }}
 apiVersion: v1
 kind: ConfigMap

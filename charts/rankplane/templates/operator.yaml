@@ -11,6 +11,12 @@
   "pollSeconds" .Values.operator.pollSeconds
   "leaseSeconds" .Values.operator.leaseSeconds
 }}
+{{- /* Both are left out unless they are used, so that --reuse-values and a pinned older image still work. */}}
+{{- if and .Values.pods (not .Values.pods.fixedUser) }}{{ $_ := set $settings "fixedUser" false }}{{ end }}
+{{- range .Values.notifications }}
+{{- $webhook := set (omit . "secretRef") "urlFile" (printf "/etc/rankplane/webhooks/%s/%s" .name (.secretRef.key | default "url")) }}
+{{- $_ := set $settings "webhooks" (append ($settings.webhooks | default list) $webhook) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -60,3 +66,14 @@ spec:
           livenessProbe: {httpGet: {port: metrics, path: /livez}, timeoutSeconds: 5, failureThreshold: 6}
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+      {{- with .Values.notifications }}
+          volumeMounts:
+            {{- range . }}
+            - {name: webhook-{{ .name }}, mountPath: /etc/rankplane/webhooks/{{ .name }}, readOnly: true}
+            {{- end }}
+      # Optional, so that a missing Secret cannot keep the operator from deciding.
+      volumes:
+        {{- range . }}
+        - {name: webhook-{{ .name }}, secret: {secretName: {{ quote .secretRef.name }}, optional: true}}
+        {{- end }}
+      {{- end }}

@@ -25,6 +25,25 @@ metadata:
   labels: {{- include "rankplane.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-lease}
 subjects: {{ toJson $subjects }}
+---
+# `rankplane status` reads the Lease, to warn when nobody is updating the statuses.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-heartbeat
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rankplane.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-heartbeat
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rankplane.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-heartbeat}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}]
 {{- range $namespace := .Values.namespaces | default (list "") }}
 {{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 {{- $metadata := dict "name" (printf "%s-%s" $.Release.Namespace $name) "labels" (include "rankplane.labels" $ | fromYaml) }}
@@ -43,8 +62,8 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # Each service's admin token.
   - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
-  # Each service's record and boot file.
-  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, update]}
+  # Each service's record and boot file. A record has no owner, so the operator deletes it after its service.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, update, delete]}
   {{- range $group, $resource := dict "" "services" "apps" "deployments" "autoscaling" "horizontalpodautoscalers" "networking.k8s.io" "networkpolicies" "policy" "poddisruptionbudgets" }}
   - {apiGroups: [{{ quote $group }}], resources: [{{ $resource }}], verbs: [get, list, watch, create, patch, delete]}
   {{- end }}

@@ -8,31 +8,38 @@ from typing import Annotated
 
 import typer
 
-from rankplane.contract.errors import UnavailableError
-from rankplane_cli.options import Context, Namespace, Output, Service, State
+from rankplane.contract.errors import InvalidError, UnavailableError
+from rankplane_cli.options import Context, Namespace, Output, State
 
 _WATCH_SECONDS = 1
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def run(
-    name: Service,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The RankService. Without it, a list.")] = None,
     state: State = None,
     namespace: Namespace = None,
+    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List those of all namespaces.")] = False,
     context: Context = None,
     output: Output = "text",
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date until Ctrl-C.")] = False,
 ) -> None:
-    """Show what a service is serving, and its rollout's steps, gates and pods."""
-    from rankplane_cli.overview import overview
+    """List the services, or show what one is serving, and its rollout's steps, gates and pods."""
+    from rankplane_cli.overview import listing, overview
     from rankplane_cli.site import connect
 
+    if everywhere and (name or state):
+        raise InvalidError("-A lists a cluster's services, so it goes with neither a name nor --state.")
     site = connect(state, namespace, context)
 
     def read() -> str:
         if output == "json":
-            return json.dumps(site.document(name), indent=None if watch else 2)
-        return overview(site.service(name), site.plans(name), site.notes(name))
+            found = site.document(name) if name else {"kind": "List", "items": site.documents(everywhere)}
+            return json.dumps(found, indent=None if watch else 2)
+        if name:
+            service = site.service(name)
+            return overview(service, site.plans(name), site.warnings([service.status]), site.notes(name))
+        return listing(site.documents(everywhere), site.warnings, everywhere)
 
     if watch:
         _follow(read, for_people=output == "text")

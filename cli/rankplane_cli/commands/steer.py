@@ -48,14 +48,20 @@ def _steer(
     command: str, name: str, state: Path | None, namespace: str | None, context: str | None, to: str = ""
 ) -> None:
     from rankplane_cli.site import connect
-    from rankplane_operator.rollout.release.annotations import annotation
+    from rankplane_operator.rollout.release.annotations import annotation, has_lost_record
 
     site = connect(state, namespace, context)
     before = site.service(name)
     key, value = annotation(before, command, by=site.user(), now=time.time(), to=to)
     site.annotate(name, key, value)
+
+    def is_read() -> bool:
+        # While the record is lost there is none to look in.
+        has_record = site.service(name).status.steering != before.status.steering or not has_lost_record(before.status)
+        return has_record and value in site.record(name).commands.values()
+
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while value not in site.record(name).commands.values():
+    while not is_read():
         if time.monotonic() > deadline:
             raise UnavailableError(
                 f"{key} is set on {name}, but nothing has read it in {_PATIENCE_SECONDS} s. Is the operator running?"

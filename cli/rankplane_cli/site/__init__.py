@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.service import RankService
+from rankplane_operator.api.service_status import RankServiceStatus
 from rankplane_operator.rollout.state.record import Record
 
 
@@ -16,6 +17,12 @@ class Site(Protocol):
 
     def document(self, service: str) -> dict[str, Any]:
         """The whole resource, as it is stored."""
+
+    def documents(self, everywhere: bool) -> list[dict[str, Any]]:
+        """Every service, of this namespace or of all."""
+
+    def warnings(self, statuses: Sequence[RankServiceStatus]) -> Sequence[str]:
+        """Why these statuses may be out of date."""
 
     def service(self, name: str) -> RankService: ...
 

@@ -2,7 +2,8 @@
 
 import getpass
 import json
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 from typing import Any
@@ -16,12 +17,14 @@ from rankplane.contract.documents import validate
 from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.pod import ADMIN_PORT
 from rankplane_operator.api.experiment import ExperimentPlan
-from rankplane_operator.api.meta import GROUP, VERSION
+from rankplane_operator.api.meta import GROUP, VERSION, unix_time
 from rankplane_operator.api.service import RankService
+from rankplane_operator.api.service_status import RankServiceStatus
 from rankplane_operator.cluster.stored import read_record, read_token, record_name, token_name
 from rankplane_operator.rollout.state.record import Record
 
 _CALL_SECONDS = 20.0
+_CLOCK_SKEW_SECONDS = 30
 _LOCAL_HINT = "For a service under `rankplane up`, give --state."
 
 
@@ -42,6 +45,33 @@ class ClusterSite:
         found = self._get_custom("RankService", RankService.plural, service)
         found["metadata"].pop("managedFields", None)
         return found
+
+    def documents(self, everywhere: bool) -> list[dict[str, Any]]:
+        method = self._custom.list_cluster_custom_object if everywhere else self._custom.list_namespaced_custom_object
+        place = () if everywhere else (self._namespace,)
+        found: list[dict[str, Any]] = self._call("RankServices", method, GROUP, VERSION, *place, RankService.plural)[
+            "items"
+        ]
+        for each in found:
+            each["metadata"].pop("managedFields", None)
+        return found
+
+    def warnings(self, statuses: Sequence[RankServiceStatus]) -> list[str]:
+        leases = sorted({status.operator for status in statuses if status.operator})
+        return [warning for lease in leases if (warning := self._idle_operator(lease))]
+
+    def _idle_operator(self, lease: str) -> str:
+        """An idle operator writes no status, so only its Lease shows that it is there."""
+        namespace, _, name = lease.partition("/")
+        read = client.CoordinationV1Api(self._client).read_namespaced_lease
+        try:
+            spec = self._call(f"Lease {name}", read, name, namespace).get("spec") or {}
+        except InvalidError:
+            return f"The status may be out of date: the Lease {lease} cannot be read. Is the operator still installed?"
+        renewed = spec.get("renewTime")
+        if renewed and time.time() - unix_time(renewed) < spec.get("leaseDurationSeconds", 0) + _CLOCK_SKEW_SECONDS:
+            return ""
+        return f"Nobody is updating the status, so it may be wrong: no operator holds the Lease {lease}."
 
     def service(self, name: str) -> RankService:
         return validate(RankService, self.document(name), f"RankService {name}")

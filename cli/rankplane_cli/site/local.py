@@ -1,7 +1,7 @@
 """The services of a `rankplane up`, through its state folder."""
 
 import getpass
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from rankplane.contract.errors import InvalidError, UnavailableError, suggestion
 from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.service import RankService
+from rankplane_operator.api.service_status import RankServiceStatus
 from rankplane_operator.local.state import StateFolder, as_stopped, document
 from rankplane_operator.rollout.state.record import Record
 
@@ -25,6 +26,13 @@ class LocalSite:
 
     def document(self, service: str) -> dict[str, Any]:
         return document(self.service(service))
+
+    def documents(self, everywhere: bool) -> list[dict[str, Any]]:
+        return [self.document(name) for name in self._state.resources(RankService)]
+
+    def warnings(self, statuses: Sequence[RankServiceStatus]) -> list[str]:
+        """Without `up`, the statuses themselves say so."""
+        return []
 
     def service(self, name: str) -> RankService:
         is_running = self._state.is_running()

@@ -38,6 +38,7 @@ _RULES = {
     "Calibration": [_ordered("min", "max")],
     "Store": [_exactly_one("table", "redis")],
     "Dump": [_exactly_one("uri", "kafka")],
+    "DisruptionBudget": [_exactly_one("minAvailable", "maxUnavailable")],
     "Buckets": [_ordered("from", "to")],
     "Cpu": [
         ("!has(dyn(self).request) || (has(self.pinning) && self.pinning == 'Shared')", "request needs pinning: Shared")
@@ -74,6 +75,7 @@ _PHASE, _MESSAGE = ("Phase", "string", ".status.phase"), ("Message", "string", "
 _COLUMNS = {
     "RankService": [
         _PHASE,
+        ("Serving", "string", '.status.conditions[?(@.type=="Serving")].status'),
         ("Pods", "integer", ".status.readyReplicas"),
         ("Stable", "string", ".status.stable.name"),
         ("Candidate", "string", ".status.rollout.name"),

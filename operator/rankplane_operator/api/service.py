@@ -15,6 +15,7 @@ from rankplane_operator.api.shape import (
     Bytes,
     CacheVolume,
     Cpu,
+    DisruptionBudget,
     GroupSpec,
     Http,
     NetworkPolicy,
@@ -32,6 +33,11 @@ MAX_NAME = 40
 NAME_RULE = f"the name must start with a letter, hold no dots and have at most {MAX_NAME} characters"
 
 
+class Backup(Model):
+    uri: Uri
+    """A folder in object storage that the rankers may write to. No two live clusters may share one."""
+
+
 class RankServiceSpec(Model):
     scenes: Annotated[list[Scene], Field(min_length=1, max_length=32)]
     """The graphs that requests can ask for. A change starts a gated rollout, with no pod restart."""
@@ -47,16 +53,20 @@ class RankServiceSpec(Model):
     """A sample of inputs, features and scores, for training and audits."""
     rollout: RolloutSpec = RolloutSpec()
     """How a new release goes live."""
+    backup: Backup | None = None
+    """Keeps a copy of the record, from which a new namespace or cluster starts on the last stable release."""
     replicas: Replicas = 1
     """How many ranker pods to run. Ignored with autoscaling."""
     autoscaling: Autoscaling | None = None
     """Makes a HorizontalPodAutoscaler, instead of replicas."""
+    disruption_budget: DisruptionBudget | None = None
+    """How many pods of the rankers, and of each group and tower, a drain may evict. Without it, one at a time."""
     cpu: Cpu = Cpu()
     """Each ranker's cores."""
     memory: Bytes = "4Gi"
     """Each ranker's memory. It must hold two releases during a rollout."""
     image: Uri | None = None
-    """The rankers' image. Without it, the operator's choice when the service was created."""
+    """The rankers' image. Without it, the operator's own as of the last edit that replaced the pods."""
     storage: Storage = Storage()
     """Access to the object store that holds bundles and tables."""
     cache: CacheVolume = CacheVolume()
@@ -83,6 +93,10 @@ class RankServiceSpec(Model):
         by_experiment = (group.name for group in self.groups if experiment in group.experiments)
         by_scene = (group.name for group in self.groups if scene in group.scenes)
         return next(by_experiment, None) or next(by_scene, "")
+
+    def backup_folder(self, namespace: str) -> str:
+        """Namespaces that share a spec must not share a copy."""
+        return f"{self.backup.uri.rstrip('/')}/{namespace}" if self.backup else ""
 
     def memory_of(self, group: str) -> Bytes:
         return next((each.memory for each in self.groups if each.name == group), None) or self.memory

@@ -129,6 +129,10 @@ class PodStatus(Model):
     """The tower that it is."""
     ready: bool
     """Whether it reports that it is ready."""
+    version: Label | None = None
+    """The version of Rankplane that it reports."""
+    image: Label | None = None
+    """Its image."""
     stable: Label | None = None
     """The release that it serves."""
     candidate: Label | None = None
@@ -144,6 +148,12 @@ class PodStatus(Model):
 class RankServiceStatus(Status):
     phase: Phase = "Pending"
     """Ready means that the spec is fully live. The Serving condition says whether requests are answered."""
+    phase_since: Time | None = None
+    """When the phase last changed."""
+    outage_since: Time | None = None
+    """Since when a service that should be serving has had no ready ranker."""
+    operator: Label | None = None
+    """The Lease of the operator that writes this status, as namespace/name."""
     replicas: int = 0
     """Ranker pods outside any named group."""
     ready_replicas: int = 0
@@ -163,4 +173,4 @@ class RankServiceStatus(Status):
     recent: Annotated[list[KeptRelease], Field(max_length=MAX_RECENT)] = []
     """Earlier stable releases, newest first. `rankplane rollback` can go to any of them."""
     history: Annotated[list[HistoryEntry], Field(max_length=MAX_HISTORY)] = []
-    """The last rollouts, newest first."""
+    """The last rollouts, newest first. Older ones show only their failed gates: `rankplane history` has the rest."""

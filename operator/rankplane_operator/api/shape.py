@@ -36,6 +36,7 @@ Bytes = Annotated[
 ]
 Cores = Annotated[str, Field(pattern=_CORES, max_length=8), BeforeValidator(_as_text), WithJsonSchema(_CORES_SCHEMA)]
 Replicas = Annotated[int, Field(ge=0, le=1000)]
+BudgetCount = Annotated[int, Field(ge=0)] | Annotated[str, Field(pattern=r"^([0-9]{1,2}|100)%$", max_length=4)]
 Labels = Annotated[dict[str, Annotated[str, Field(max_length=253)]], Field(max_length=32)]
 # Kubernetes' own types, which the API server checks when they reach a Deployment or a NetworkPolicy.
 Passthrough = dict[str, Any]
@@ -48,7 +49,7 @@ def byte_count(quantity: Bytes) -> int:
 
 class Cpu(Model):
     cores: Annotated[int, Field(ge=1, le=64)] = 1
-    """Whole cores for each pod, and so its worker threads. 1 to 4 work best."""
+    """Whole CPUs for each pod, and so its worker threads. On most machines each is a hyperthread. 1 to 4 work best."""
     pinning: Pinning = "Preferred"
     """Required: a pod without exclusive cores is not ready. Preferred: it says so. Shared: none are asked for."""
     request: Cores | None = None
@@ -102,6 +103,19 @@ class Autoscaling(Model):
     def _has_room(self) -> Self:
         if self.min_replicas > self.max_replicas:
             raise ValueError("minReplicas must not be above maxReplicas")
+        return self
+
+
+class DisruptionBudget(Model):
+    min_available: BudgetCount | None = None
+    """The pods that must stay ready, as a number or a percentage. With 1, a drain waits for a lone pod to be moved."""
+    max_unavailable: BudgetCount | None = None
+    """Or the pods that may be gone at one time."""
+
+    @model_validator(mode="after")
+    def _has_one_limit(self) -> Self:
+        if (self.min_available is None) == (self.max_unavailable is None):
+            raise ValueError("set exactly one of minAvailable and maxUnavailable")
         return self
 
 

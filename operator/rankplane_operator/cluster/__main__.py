@@ -15,7 +15,8 @@ from rankplane.contract.pod import LIVE_PATH
 from rankplane_operator.cluster.api_server import ApiServer
 from rankplane_operator.cluster.controller import Controller
 from rankplane_operator.cluster.handlers import watch
-from rankplane_operator.cluster.metrics import LOOP_AGE, ErrorCount, Phases
+from rankplane_operator.cluster.metrics import LOOP_AGE, ErrorCount
+from rankplane_operator.cluster.service_metrics import ServiceMetrics
 from rankplane_operator.cluster.settings import SETTINGS_VARIABLE, OperatorSettings
 
 # Every call in a pass has a time limit, so a pass that takes this long will never end.
@@ -43,7 +44,7 @@ async def _serve_metrics(controller: Controller, port: int) -> web.AppRunner:
         return web.Response(status=500 if controller.loop_age() > _STUCK_SECONDS else 200)
 
     LOOP_AGE.set_function(controller.loop_age)
-    REGISTRY.register(Phases(controller.services))
+    REGISTRY.register(ServiceMetrics(controller.resources))
     application = web.Application()
     application.add_routes([web.get("/metrics", make_aiohttp_handler()), web.get(LIVE_PATH, liveness)])
     runner = web.AppRunner(application, access_log=None)

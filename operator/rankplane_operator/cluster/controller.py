@@ -6,14 +6,16 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
-from rankplane.contract.errors import RankplaneError
-from rankplane_operator.api.service import RankService
+from rankplane.contract.errors import InvalidError, RankplaneError
+from rankplane_operator.api.resources import AnyResource
 from rankplane_operator.cluster.api_server import ApiServer
 from rankplane_operator.cluster.kinds import RESOURCES, SERVICE_LABEL, label
 from rankplane_operator.cluster.lease import Lease
 from rankplane_operator.cluster.metrics import LEADER
 from rankplane_operator.cluster.mirror import Entry, Mirror
-from rankplane_operator.cluster.platform import ClusterPlatform
+from rankplane_operator.cluster.notifications import Notifier
+from rankplane_operator.cluster.platform import ClusterPlatform, Shared
+from rankplane_operator.cluster.records import Records
 from rankplane_operator.cluster.settings import OperatorSettings
 from rankplane_operator.cluster.statuses import Statuses
 from rankplane_operator.loop import ServiceLoop
@@ -35,11 +37,18 @@ class Controller:
         self._lease = Lease(api, settings, identity)
         self.mirror = Mirror(self._changed)
         self._statuses = Statuses(api, self.mirror)
+        self._records, self._notifier = Records(api, self.mirror), Notifier(settings.webhooks)
         self._running: dict[tuple[str, str], _Running] = {}
         self._tasks: asyncio.TaskGroup | None = None
 
     async def run(self) -> None:
         """Until it is cancelled."""
+        # Outside the Lease, so that what is queued still goes out when that is lost.
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._notifier.run())
+            await self._campaign()
+
+    async def _campaign(self) -> None:
         try:
             while True:
                 await self._lease.acquire()
@@ -52,11 +61,12 @@ class Controller:
         finally:
             await self._lease.release()
 
-    def services(self) -> Iterator[RankService]:
-        """None on a standby, so that two replicas do not count each twice."""
-        for entry in self.mirror.everywhere(_SERVICES) if self._tasks else ():
-            if isinstance(entry.resource, RankService):
-                yield entry.resource
+    def resources(self) -> Iterator[AnyResource]:
+        """The services and plans. None on a standby, so that two replicas do not count each twice."""
+        for kind in (_SERVICES, RESOURCES["ExperimentPlan"]) if self._tasks else ():
+            for entry in self.mirror.everywhere(kind):
+                if not isinstance(entry.resource, InvalidError):
+                    yield entry.resource
 
     def loop_age(self) -> float:
         return max((time.monotonic() - running.loop.passed_at for running in self._running.values()), default=0)
@@ -72,6 +82,7 @@ class Controller:
                     for entry in self.mirror.everywhere(_SERVICES):
                         self._start(*_key(entry))
                     tasks.create_task(_repeat(self._list, _LISTING_SECONDS))
+                    tasks.create_task(_repeat(self._records.sweep, self._settings.poll_seconds))
                     await _repeat(self._statuses.sweep, self._settings.poll_seconds)
                 finally:
                     self._tasks, self._running = None, {}
@@ -81,13 +92,15 @@ class Controller:
 
     def _start(self, namespace: str, name: str) -> None:
         if self._tasks:
-            platform = ClusterPlatform(self._api, self.mirror, self._statuses, self._settings, namespace, name)
+            shared = Shared(self._api, self.mirror, self._statuses, self._records, self._notifier, self._settings)
+            platform = ClusterPlatform(shared, namespace, name)
             loop = ServiceLoop(platform, self._settings.poll_seconds)
             self._running[namespace, name] = _Running(loop, self._tasks.create_task(loop.run()))
 
     def _changed(self, before: Entry | None, after: Entry | None) -> None:
         if not (entry := after or before):
             return
+        self._records.notice(before, after)
         namespace, name = _key(entry)
         if entry.kind == _SERVICES and _uid(before) != _uid(after):
             if ended := self._running.pop((namespace, name), None):

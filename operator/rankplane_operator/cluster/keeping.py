@@ -8,7 +8,7 @@ from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane_operator.api.service import RankService
 from rankplane_operator.cluster.api_server import ApiServer, ConflictError, NotFoundError
 from rankplane_operator.cluster.kinds import CONFIG_MAP, SECRET, SERVICE_LABEL, Document, label
-from rankplane_operator.cluster.manifests import child_metadata
+from rankplane_operator.cluster.manifests import child_metadata, service_labels
 from rankplane_operator.cluster.mirror import Mirror
 from rankplane_operator.cluster.stored import TOKEN_KEY, read_record, read_token, record_data, record_name, token_name
 from rankplane_operator.rollout.state.record import Record
@@ -26,7 +26,7 @@ class StoredRecord:
 
     async def read(self, service: RankService) -> Record | None:
         namespace, name = service.metadata.namespace, record_name(service.name)
-        self._metadata = child_metadata(service, name)
+        self._metadata = {"name": name, "namespace": namespace, "labels": service_labels(service)}
         entry = self._mirror.entries(CONFIG_MAP, namespace, service.name).get(name)
         stored = entry.document if entry else await self._api.get(CONFIG_MAP, namespace, name)
         if stored is None:
@@ -35,6 +35,8 @@ class StoredRecord:
             _check_is_ours(CONFIG_MAP.name, stored, service)
             self._record = read_record(stored)
             self._version = version
+            if stored["metadata"].get("ownerReferences"):
+                await self.write(self._record)  # Without them: `records` says why.
         return self._record
 
     async def write(self, record: Record) -> bool:
@@ -65,12 +67,15 @@ class AdminToken:
             data = {TOKEN_KEY: secrets.token_urlsafe(32)}
             secret = await self._api.create(SECRET, SECRET.document(child_metadata(service, name), stringData=data))
         _check_is_ours(SECRET.name, secret, service)
+        owners = secret["metadata"].get("ownerReferences", [])
+        if any(owner["kind"] == service.kind and owner["uid"] != service.metadata.uid for owner in owners):
+            raise UnavailableError(
+                f"Secret {name} is a deleted service's, and the garbage collector has yet to take it"
+            )
         self.value, self._read_at = read_token(secret), time.monotonic()
 
 
 def _check_is_ours(kind: str, document: Document, service: RankService) -> None:
-    subject, owners = f"{kind} {document['metadata']['name']}", document["metadata"].get("ownerReferences", [])
+    subject = f"{kind} {document['metadata']['name']}"
     if label(document, SERVICE_LABEL) != service.name:
         raise InvalidError(f"{subject} exists and is not this service's. Delete it, or rename the service.")
-    if any(owner["kind"] == service.kind and owner["uid"] != service.metadata.uid for owner in owners):
-        raise UnavailableError(f"{subject} is a deleted service's, and the garbage collector has yet to take it")

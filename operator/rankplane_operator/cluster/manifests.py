@@ -10,7 +10,7 @@ from rankplane_operator.api.service import RankService
 from rankplane_operator.api.shape import Autoscaling, NetworkPolicy
 from rankplane_operator.cluster import kinds
 from rankplane_operator.cluster.kinds import Document, annotation
-from rankplane_operator.cluster.pod_template import SECRETS_ANNOTATION, SHAPE_ANNOTATION, pod_template
+from rankplane_operator.cluster.pod_template import SECRETS_ANNOTATION, SHAPE_ANNOTATION, USER_ANNOTATION, pod_template
 from rankplane_operator.cluster.pools import Pool, headless_name
 from rankplane_operator.cluster.settings import OPERATOR_LABELS, OperatorSettings
 from rankplane_operator.cluster.stored import BOOT_KEY, boot_name
@@ -20,13 +20,17 @@ from rankplane_operator.rollout.state.decision import Event
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
 
 
+def service_labels(service: RankService) -> dict[str, str]:
+    return kinds.MANAGED | {kinds.SERVICE_LABEL: service.name}
+
+
 def child_metadata(service: RankService, name: str, labels: dict[str, str] | None = None) -> Document:
     """The service's own labels are not copied: Argo CD would take the child for one of its objects, and prune it."""
     owner = {"apiVersion": API_VERSION, "kind": service.kind, "name": service.name, "uid": service.metadata.uid}
     return {
         "name": name,
         "namespace": service.metadata.namespace,
-        "labels": labels or kinds.MANAGED | {kinds.SERVICE_LABEL: service.name},
+        "labels": labels or service_labels(service),
         "ownerReferences": [owner | {"controller": True}],
     }
 
@@ -78,7 +82,8 @@ def _template(pool: Pool, secrets: Collection[str], live: Document | None, opera
     """A template stays as it was written until the user changes the shape, so a new operator restarts no pod."""
     if live and (written := annotation(live, TEMPLATE_ANNOTATION)):
         template: Document = json.loads(written)
-        if has_shape(template, pool.shape, secrets):
+        has_fixed_user = not annotation(template, USER_ANNOTATION)
+        if has_shape(template, pool.shape, secrets) and has_fixed_user == operator.fixed_user:
             return template
     return pod_template(pool, secrets, operator)
 
@@ -117,7 +122,8 @@ def _service(pool: Pool, name: str, address: Document) -> Document:
 
 def _disruption_budget(pool: Pool) -> Document:
     selector = {"matchLabels": pool.selector}
-    spec = {"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    limit = budget.wire() if (budget := pool.service.spec.disruption_budget) else {"maxUnavailable": 1}
+    spec = {"selector": selector, **limit, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
     return kinds.DISRUPTION_BUDGET.document(_metadata(pool), spec=spec)
 
 

@@ -15,7 +15,7 @@ from rankplane_operator.cluster.api_server import ApiServer
 from rankplane_operator.cluster.kinds import RESOURCES, SERVICE_LABEL, WATCHED, Document, Kind, label
 
 # Pods and children are filed under their service. Our own kinds are filed under "".
-_Shelf = tuple[Kind, str, str]
+_Place = tuple[Kind, str, str]
 _Resource = TypeVar("_Resource", bound=AnyResource)
 
 
@@ -41,12 +41,12 @@ class Mirror:
     def __init__(self, on_change: Callable[[Entry | None, Entry | None], None]) -> None:
         """`on_change` gets the entry before and after."""
         self._on_change = on_change
-        self._shelves: defaultdict[_Shelf, dict[str, Entry]] = defaultdict(dict)
+        self._places: defaultdict[_Place, dict[str, Entry]] = defaultdict(dict)
         self._deleted_at: dict[str, int] = {}
 
     def entries(self, kind: Kind, namespace: str, service: str = "") -> Mapping[str, Entry]:
         """By name. It changes across an await."""
-        return self._shelves.get((kind, namespace, service), {})
+        return self._places.get((kind, namespace, service), {})
 
     def resources(self, model: type[_Resource], namespace: str) -> list[_Resource]:
         """Those that can be read."""
@@ -54,8 +54,8 @@ class Mirror:
         return [entry.resource for entry in entries if isinstance(entry.resource, model)]
 
     def everywhere(self, kind: Kind) -> Iterator[Entry]:
-        for (shelved, _, _), entries in self._shelves.items():
-            if shelved == kind:
+        for (filed, _, _), entries in self._places.items():
+            if filed == kind:
                 yield from entries.values()
 
     def put(self, kind: Kind, document: Document) -> None:
@@ -64,10 +64,10 @@ class Mirror:
             return
         metadata.pop("managedFields", None)
         entry = Entry(kind, document | {"apiVersion": kind.api_version, "kind": kind.name})
-        shelf = self._shelves[_shelf(kind, document)]
-        before = shelf.get(metadata["name"])
+        entries = self._places[_place(kind, document)]
+        before = entries.get(metadata["name"])
         if before is None or before.version < entry.version:
-            shelf[metadata["name"]] = entry
+            entries[metadata["name"]] = entry
             self._on_change(before, entry)
 
     def delete(self, kind: Kind, document: Document) -> None:
@@ -84,24 +84,24 @@ class Mirror:
                 self._replace(kind, namespace, listing["items"], int(listing["metadata"]["resourceVersion"]))
 
     def _replace(self, kind: Kind, namespace: str, documents: list[Document], version: int) -> None:
-        listed = {(document["metadata"]["uid"], _shelf(kind, document)) for document in documents}
+        listed = {(document["metadata"]["uid"], _place(kind, document)) for document in documents}
         for entry in list(self.everywhere(kind)):
             metadata = entry.document["metadata"]
             covered = namespace in ("", metadata["namespace"]) and entry.version <= version
-            if covered and (metadata["uid"], _shelf(kind, entry.document)) not in listed:
+            if covered and (metadata["uid"], _place(kind, entry.document)) not in listed:
                 self._remove(kind, entry.document)
         for document in documents:
             self.put(kind, document)
 
     def _remove(self, kind: Kind, document: Document) -> None:
-        place, name = _shelf(kind, document), document["metadata"]["name"]
+        place, name = _place(kind, document), document["metadata"]["name"]
         entry = self.entries(*place).get(name)
         if entry and entry.document["metadata"]["uid"] == document["metadata"]["uid"]:
-            del self._shelves[place][name]
-            if not self._shelves[place]:
-                del self._shelves[place]
+            del self._places[place][name]
+            if not self._places[place]:
+                del self._places[place]
             self._on_change(entry, None)
 
 
-def _shelf(kind: Kind, document: Document) -> _Shelf:
+def _place(kind: Kind, document: Document) -> _Place:
     return kind, document["metadata"]["namespace"], "" if kind.name in RESOURCES else label(document, SERVICE_LABEL)

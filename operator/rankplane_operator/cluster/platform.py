@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.pod import GRPC_PORT
@@ -18,26 +19,38 @@ from rankplane_operator.cluster.kinds import POOL_LABEL, RESOURCES, TOWER_LABEL,
 from rankplane_operator.cluster.manifests import event_manifest, has_shape, pool_manifests, service_manifests
 from rankplane_operator.cluster.metrics import PASSES
 from rankplane_operator.cluster.mirror import Entry, Mirror
-from rankplane_operator.cluster.pods import condition, has_ended, read_pod, unpinning_container
+from rankplane_operator.cluster.notifications import Notifier
+from rankplane_operator.cluster.pods import condition, has_ended, node_refusal, read_pod, unpinning_container
 from rankplane_operator.cluster.pools import Pool, headless_name, pools
+from rankplane_operator.cluster.records import Records
 from rankplane_operator.cluster.settings import OperatorSettings
 from rankplane_operator.cluster.statuses import Statuses
+from rankplane_operator.cluster.stored import boot_name, read_boot
 from rankplane_operator.rollout.state.assignments import secrets_in_use
 from rankplane_operator.rollout.state.decision import Decision, Event
-from rankplane_operator.rollout.state.observed import Observed
+from rankplane_operator.rollout.state.observed import Observed, Remains
 from rankplane_operator.rollout.state.record import Record
 
 log = logging.getLogger(__name__)
 
 
+class Shared(NamedTuple):
+    """What all the services' platforms use."""
+
+    api: ApiServer
+    mirror: Mirror
+    statuses: Statuses
+    records: Records
+    notifier: Notifier
+    settings: OperatorSettings
+
+
 class ClusterPlatform:
-    def __init__(
-        self, api: ApiServer, mirror: Mirror, statuses: Statuses, operator: OperatorSettings, namespace: str, name: str
-    ) -> None:
-        self._api, self._mirror, self._statuses, self._operator = api, mirror, statuses, operator
+    def __init__(self, shared: Shared, namespace: str, name: str) -> None:
+        self._api, self._mirror, self._statuses, self._records, self._notifier, self._operator = shared
         self._namespace, self._name = namespace, name
-        self._children = Children(api, mirror, namespace, name)
-        self._record, self._token = StoredRecord(api, mirror), AdminToken(api)
+        self._children = Children(shared.api, shared.mirror, namespace, name)
+        self._record, self._token = StoredRecord(shared.api, shared.mirror), AdminToken(shared.api)
         self._refusal = ""
 
     async def observe(self) -> Observed | None:
@@ -87,6 +100,7 @@ class ClusterPlatform:
     async def emit(self, events: Sequence[Event]) -> None:
         for event in events:
             log.info("%s: %s", event.reason, event.message, extra={"service": f"{self._namespace}/{self._name}"})
+            self._notifier.notify(event)
             try:
                 await self._api.create(kinds.EVENT, event_manifest(event, time.time()))
             except UnavailableError as error:
@@ -99,7 +113,8 @@ class ClusterPlatform:
         wanted = {pool.name: pool for pool in pools(service)}
         shapes = {name: pool.shape for name, pool in wanted.items()}
         secrets = secrets_in_use(service.spec, record)
-        pods = [pod for pod in self._children.live(kinds.POD).values() if not has_ended(pod)]
+        every_pod = self._children.live(kinds.POD).values()
+        pods = [pod for pod in every_pod if not has_ended(pod)]
         deployments = self._children.live(kinds.DEPLOYMENT)
         # A tower that the spec has dropped keeps its address for as long as it has pods.
         towers = {label(each, TOWER_LABEL): name for name, each in deployments.items() if label(each, TOWER_LABEL)}
@@ -123,7 +138,15 @@ class ClusterPlatform:
             tower_targets={tower: self._targets(name) for tower, name in towers.items()},
             selector=",".join(f"{key}={value}" for key, value in wanted[self._name].selector.items()),
             shape_problem=next(filter(None, problems), ""),
+            refused_pod=node_refusal(filter(is_current, every_pod), time.time()),
+            operator=f"{self._operator.namespace}/{self._operator.name}",
+            backup_folder=service.spec.backup_folder(self._namespace),
+            remains=Remains() if record else self._remains(),
         )
+
+    def _remains(self) -> Remains:
+        boot = self._children.live(kinds.CONFIG_MAP).get(boot_name(self._name))
+        return Remains(self._records.last_seen(self._namespace, self._name), read_boot(boot) if boot else None)
 
     def _targets(self, pool_name: str) -> list[str]:
         return [f"dns:///{headless_name(pool_name)}.{self._namespace}.svc:{GRPC_PORT}"]

@@ -26,10 +26,13 @@ from rankplane_operator.cluster.stored import BOOT_KEY, TOKEN_KEY, boot_name, to
 
 SHAPE_ANNOTATION = f"{GROUP}/shape"
 SECRETS_ANNOTATION = f"{GROUP}/secrets"
+USER_ANNOTATION = f"{GROUP}/user"
 
 _USER = 65532
-# A terminating pod leaves the endpoints at once, but callers take a moment to learn of it.
-_DRAIN_SECONDS = 5
+# A terminating pod leaves the endpoints at once, but a DNS cache goes on naming it, usually for 30 s.
+_DRAIN_SECONDS = 35
+# Its replacement waits for the GPU.
+_GPU_DRAIN_SECONDS = 5
 _CONNECTION_SECONDS = 15
 _MOUNTS = Path("/etc/rankplane")
 _CACHE, _STATE, _PROFILES = Path("/var/cache/rankplane"), Path("/var/lib/rankplane"), Path("/profiles")
@@ -45,17 +48,13 @@ def pod_template(pool: Pool, secrets: Collection[str], operator: OperatorSetting
         "volumes": list(volumes.values()),
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
+            **(dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _USER) if operator.fixed_user else {}),
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": 45,
-        "topologySpreadConstraints": [
-            _spread(pool, key) for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
-        ],
+        "terminationGracePeriodSeconds": 90,
+        **_spread(pool),
         "imagePullSecrets": [{"name": name} for name in operator.image_pull_secrets] or None,
     }
     identity = {
@@ -64,6 +63,7 @@ def pod_template(pool: Pool, secrets: Collection[str], operator: OperatorSetting
             SHAPE_ANNOTATION: pool.shape,
             SECRETS_ANNOTATION: ",".join(sorted(secrets)),
             "kubectl.kubernetes.io/default-container": pool.role,
+            **({} if operator.fixed_user else {USER_ANNOTATION: "assigned"}),
         },
     }
     layers = [_placement(pool), _cache_owner(pool, container), _profiler(pool, container)]
@@ -121,7 +121,7 @@ def _settings(pool: Pool) -> PodSettings:
         cores=pool.cpu.cores,
         pinning=pool.cpu.pinning,
         memory_bytes=byte_count(pool.memory),
-        drain_seconds=_DRAIN_SECONDS,
+        drain_seconds=_GPU_DRAIN_SECONDS if pool.gpus else _DRAIN_SECONDS,
         connection_seconds=_CONNECTION_SECONDS,
         tls=TlsSettings(folder=_MOUNTS / "tls", mutual=tls.mutual, server_name=server_name) if tls else None,
         tracing=TracingSettings(endpoint=tracing.endpoint, percent=tracing.percent) if tracing else None,
@@ -170,9 +170,15 @@ def _cache(pool: Pool) -> Document:
     return {"emptyDir": {"sizeLimit": cache.size_limit} if cache.size_limit else {}}
 
 
-def _spread(pool: Pool, key: str) -> Document:
-    selector = {"matchLabels": pool.selector}
-    return {"topologyKey": key, "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector}
+def _spread(pool: Pool) -> Document:
+    """Zones are no second constraint, since the scheduler would then not spread at all over nodes without a zone."""
+    pods = {"labelSelector": {"matchLabels": pool.selector}}
+    by_node = {"topologyKey": "kubernetes.io/hostname", "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway", **pods}
+    by_zone = {"weight": 100, "podAffinityTerm": {"topologyKey": "topology.kubernetes.io/zone", **pods}}
+    return {
+        "topologySpreadConstraints": [by_node],
+        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [by_zone]}},
+    }
 
 
 def _placement(pool: Pool) -> Document:

@@ -10,11 +10,22 @@ from rankplane_operator.rollout.state.observed import Pod
 _STARTING = ("ContainerCreating", "PodInitializing")
 # Some kubelets update the condition only after the image has been pulled.
 _MOUNT_SECONDS = 300
+# The ReplicaSet waits longer and longer before it makes another pod, but never this long.
+_REFUSAL_SECONDS = 1200
 
 
 def has_ended(pod: Document) -> bool:
     """An evicted pod stays listed, with an address that another may have by now."""
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def node_refusal(pods: Iterable[Document], now: float) -> str:
+    """Why a kubelet has lately refused or evicted one of these pods. Its replacement will likely fare no better."""
+    failed = [pod for pod in pods if has_ended(pod) and pod["status"].get("reason")]
+    pod = max(failed, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+    if pod is None or now - unix_time(pod["metadata"]["creationTimestamp"]) > _REFUSAL_SECONDS:
+        return ""
+    return f"Node {pod['spec'].get('nodeName')} turned a pod away: {_described(pod['status'])}"
 
 
 def read_pod(pod: Document, current: bool, now: float) -> Pod:
@@ -33,6 +44,7 @@ def read_pod(pod: Document, current: bool, now: float) -> Pod:
         ready=condition(pod, "Ready").get("status") == "True" and not terminating,
         terminating=terminating,
         current=current,
+        image=next((each.get("image", "") for each in pod["spec"]["containers"] if each["name"] == role), ""),
         unpinned_by=unpinning_container(pod),
         problem=_unschedulable(pod)
         or _container_problem([*status.get("initContainerStatuses", []), *containers])

@@ -3,7 +3,11 @@
 import base64
 import gzip
 import zlib
+from contextlib import suppress
 
+from pydantic import ValidationError
+
+from rankplane.contract.assignment import Assignment
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.cluster.kinds import Document
 from rankplane_operator.rollout.state.record import Record
@@ -34,8 +38,14 @@ def read_record(config_map: Document) -> Record:
     try:
         text = gzip.decompress(base64.b64decode(config_map["binaryData"][_RECORD_KEY])).decode()
     except (KeyError, OSError, EOFError, ValueError, zlib.error):
-        raise InvalidError(f"{label} holds no record. Restore it, or delete it to start again from the spec.") from None
+        raise InvalidError(f"{label} holds no record. Restore it, or delete it to recover what serves.") from None
     return Record.read(text, label)
+
+
+def read_boot(config_map: Document) -> Assignment | None:
+    with suppress(KeyError, ValidationError):
+        return Assignment.model_validate_json(config_map["data"][BOOT_KEY])
+    return None
 
 
 def read_token(secret: Document) -> str:

@@ -16,10 +16,12 @@ from rankplane_operator.local.process import LocalPod, Machine, Shape
 from rankplane_operator.local.state import StateFolder, write_whole
 from rankplane_operator.loop import ServiceLoop
 from rankplane_operator.rollout.state.decision import Decision, Event
-from rankplane_operator.rollout.state.observed import Observed
+from rankplane_operator.rollout.state.observed import Observed, Remains
 from rankplane_operator.rollout.state.record import Record
 
 _POLL_SECONDS = 1
+# No namespace has this name, so trying a cluster's files here cannot overwrite that cluster's backup.
+_BACKUP_NAMESPACE = "_local"
 
 
 class Slot(NamedTuple):
@@ -68,15 +70,18 @@ class LocalPlatform:
         for slot, shape in (self._kept_towers(service.spec) | shapes).items():
             targets = tower_targets if slot.tower else group_targets
             targets.setdefault(slot.tower or slot.group, []).append(f"{HOST}:{shape.settings.port}")
+        is_kept = self._state.has_record(self._name)
         return Observed(
             service=service,
-            record=self._record,
+            record=self._record if is_kept else None,
             bundles=self._objects.of_kind(ModelBundle),
             plans=[plan for plan in self._objects.of_kind(ExperimentPlan).values() if plan.spec.service == self._name],
             pods=[pod.observed(current=shapes.get(slot, pod.shape) == pod.shape) for slot, pod in self._pods.items()],
             group_targets=group_targets,
             tower_targets=tower_targets,
             shape_problem=self._missing_secret(service.spec),
+            backup_folder=service.spec.backup_folder(_BACKUP_NAMESPACE),
+            remains=Remains() if is_kept else Remains(self._record, self._state.boot_assignment(self._name)),
         )
 
     async def token(self) -> str:

@@ -15,12 +15,13 @@ import json
 import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from rankplane.contract.assignment import Assignment
 from rankplane.contract.base import Model
 from rankplane.contract.documents import validate
 from rankplane.contract.errors import InvalidError
@@ -66,7 +67,8 @@ def document(resource: AnyResource) -> dict[str, object]:
 
 def as_stopped(service: RankService, message: str) -> RankService:
     """Without what only running pods can make true."""
-    nothing = {"phase": "Pending", "conditions": [], "pods": [], "replicas": 0, "ready_replicas": 0}
+    nothing: dict[str, object] = {"phase": "Pending", "conditions": [], "pods": [], "replicas": 0, "ready_replicas": 0}
+    nothing |= {"phase_since": None, "outage_since": None}
     stable = service.status.stable and service.status.stable.model_copy(update={"pods": 0})
     status = service.status.model_copy(update={**nothing, "message": message, "stable": stable})
     return service.model_copy(update={"status": status})
@@ -145,6 +147,17 @@ class StateFolder:
     def record(self, service: str) -> Record | None:
         path = self.path / "records" / service
         return Record.read(path.read_text(encoding="utf-8", errors="replace"), str(path)) if path.exists() else None
+
+    def has_record(self, service: str) -> bool:
+        return (self.path / "records" / service).exists()
+
+    def boot_assignment(self, service: str) -> Assignment | None:
+        """The newest that the boot file or a pod's own folder holds."""
+        folder, found = self.path / "pods" / service, []
+        for path in (folder / "boot.json", *folder.glob("*/assignment.json")):
+            with suppress(OSError, ValidationError):
+                found.append(Assignment.model_validate_json(path.read_bytes()))
+        return max(found, key=lambda each: (each.stable is not None, each.epoch), default=None)
 
     def write_record(self, service: str, record: Record) -> None:
         write_whole(self.path / "records" / service, record.text())

@@ -7,6 +7,8 @@ from rankplane_operator.rollout.release.feedback import route_feedback
 from rankplane_operator.rollout.release.judging import judge_rollout
 from rankplane_operator.rollout.release.lifecycle import free_towers
 from rankplane_operator.rollout.release.pins import overwritten_store, pin_tables
+from rankplane_operator.rollout.release.pods import watch_pods
+from rankplane_operator.rollout.release.recovery import recover_record
 from rankplane_operator.rollout.release.snapshots import change_snapshot
 from rankplane_operator.rollout.release.steps import advance_rollout
 from rankplane_operator.rollout.release.target import follow_spec, read_target
@@ -24,20 +26,24 @@ def decide(observed: Observed, now: float) -> Decision:
     state, findings = advance(observed, now)
     record, publication = state.record, publication_of(state, findings)
     boot = boot_assignment(record, observed.pods)
+    pods = () if findings.doubt else observed.pods
     return Decision(
         record=record,
-        assignments={pod.name: assignment_of(pod, record, boot) for pod in observed.pods},
+        assignments={pod.name: assignment_of(pod, record, boot) for pod in pods},
         boot=boot,
         towers=frozenset(tower.name for release in live_releases(record) for tower in release.towers),
         status=publication.status,
         updates=publication.updates,
         events=[*state.events, *publication.events],
+        is_provisional=findings.doubt is not None,
     )
 
 
 def advance(observed: Observed, now: float) -> tuple[ReconcileState, Findings]:
     """Works out the next record. Faults are looked for first, so that no command or edit can outrun a failed gate."""
-    state = ReconcileState.of(observed, now)
+    state, doubt = recover_record(ReconcileState.of(observed, now))
+    if doubt:
+        return state, Findings(doubt=doubt)
     target = read_target(state)
     state = follow_spec(state, target)
     state = free_towers(state)
@@ -49,9 +55,11 @@ def advance(observed: Observed, now: float) -> tuple[ReconcileState, Findings]:
     state, progress = advance_rollout(state)
     state = route_feedback(state)
     state, plans = run_experiments(state)
-    state = _with_epoch(pin_tables(state))
+    state = pin_tables(state)
+    state, pods = watch_pods(state)
+    state = _with_epoch(state)
     snapshot = snapshot or overwritten_store(state)
-    return state, Findings(target.release, why_held(state, target), snapshot, progress, plans)
+    return state, Findings(target.release, why_held(state, target), snapshot, progress, pods, plans)
 
 
 def _with_epoch(state: ReconcileState) -> ReconcileState:

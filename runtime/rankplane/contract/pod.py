@@ -6,6 +6,8 @@
 Both read PodSettings as JSON from the environment. The admin API is HTTP with `Authorization: Bearer <token>`:
 
     PUT  /v1/assignment   an Assignment; answers with the Report. 409: older epoch. 422: unknown fields
+    GET  /v1/assignment   the Assignment that a restart would begin with, or null
+    GET, PUT /v1/backup   the record's copy in the object storage `folder`. 204: there is none. 503: storage failed
     GET  /v1/report       the Report
     POST /v1/explain      a RankRequest in protobuf's JSON form; answers with its features, node times and scores
 
@@ -26,6 +28,7 @@ SETTINGS_VARIABLE = "RANKPLANE_POD"
 HTTP_PORT_VARIABLE, CACHE_LIMIT_VARIABLE = "RANKPLANE_HTTP_PORT", "RANKPLANE_CACHE_BYTES"
 GRPC_PORT, ADMIN_PORT, METRICS_PORT = 9000, 9001, 9090
 ASSIGNMENT_PATH, REPORT_PATH, EXPLAIN_PATH = "/v1/assignment", "/v1/report", "/v1/explain"
+BACKUP_PATH = "/v1/backup"
 READY_PATH, LIVE_PATH = "/readyz", "/livez"
 LIVENESS_SERVICE = "liveness"
 

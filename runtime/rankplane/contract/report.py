@@ -93,6 +93,8 @@ class Report(Reported):
     contract: int
     boot: str
     """New at each start of the process."""
+    version: str = "0.1.0"
+    """Of Rankplane. The first version did not say."""
     epoch: int
     ready: bool
     not_ready: str = ""

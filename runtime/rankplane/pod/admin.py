@@ -17,9 +17,19 @@ from rankplane.contract.assignment import Assignment
 from rankplane.contract.documents import describe_problems
 from rankplane.contract.errors import InvalidError, RankplaneError, UnavailableError
 from rankplane.contract.evidence import Evidence
-from rankplane.contract.pod import ASSIGNMENT_PATH, EXPLAIN_PATH, LIVE_PATH, READY_PATH, REPORT_PATH, PodSettings
+from rankplane.contract.pod import (
+    ASSIGNMENT_PATH,
+    BACKUP_PATH,
+    EXPLAIN_PATH,
+    LIVE_PATH,
+    READY_PATH,
+    REPORT_PATH,
+    PodSettings,
+)
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.report import Report
+from rankplane.pod.backup import transfer_backup
+from rankplane.pod.boot import read_boot
 from rankplane.pod.reconciler import PodReconciler
 
 _MAX_BODY_BYTES = 16 << 20
@@ -60,13 +70,15 @@ class Pod(Protocol):
 @asynccontextmanager
 async def admin_servers(settings: PodSettings, pod: Pod) -> AsyncIterator[None]:
     apps = {settings.admin_port: _Admin(settings, pod).application(), settings.metrics_port: _open_application(pod)}
+    # As for gRPC, the IPv4 wildcard means both families. Templates keep it, because version 0.1 reads them too.
+    host = None if settings.host == "0.0.0.0" else settings.host
     async with AsyncExitStack() as stack:
         for port, application in apps.items():
             runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             try:
-                await web.TCPSite(runner, settings.host, port).start()
+                await web.TCPSite(runner, host, port).start()
             except OSError as error:
                 raise InvalidError(f"cannot listen on {settings.host}:{port}: {error.strerror}") from None
         yield
@@ -98,20 +110,23 @@ def _open_application(pod: Pod) -> web.Application:
 
 class _Admin:
     def __init__(self, settings: PodSettings, pod: Pod) -> None:
-        self._token_file = settings.token_file
+        self._settings = settings
         self._pod = pod
         self._last: tuple[bytes, Assignment] | None = None
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._authorise], client_max_size=_MAX_BODY_BYTES)
         application.router.add_put(ASSIGNMENT_PATH, self._assign)
+        application.router.add_get(ASSIGNMENT_PATH, self._boot_assignment)
+        for method in ("GET", "PUT"):
+            application.router.add_route(method, BACKUP_PATH, self._backup)
         application.router.add_get(REPORT_PATH, self._report)
         application.router.add_post(EXPLAIN_PATH, self._explain)
         return application
 
     @web.middleware
     async def _authorise(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        token = self._token_file.read_bytes().strip()
+        token = self._settings.token_file.read_bytes().strip()
         offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
         if not token or not hmac.compare_digest(offered, b"Bearer " + token):
             raise web.HTTPUnauthorized(text="the token is missing or wrong")
@@ -130,6 +145,13 @@ class _Admin:
             raise web.HTTPConflict(text=f"epoch {assignment.epoch} is older than {self._pod.reconciler.epoch}")
         self._pod.assign(assignment)
         return await self._report(request)
+
+    async def _boot_assignment(self, _: web.Request) -> web.Response:
+        boot = read_boot(self._settings)
+        return web.json_response(boot and boot.wire())
+
+    async def _backup(self, request: web.Request) -> web.Response:
+        return await transfer_backup(self._settings, request)
 
     async def _report(self, _: web.Request) -> web.Response:
         evidence = await self._pod.evidence()

@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 P = TypeVar("P", bound=Pod)
 
-# gRPC varies a connection's age by a tenth, and its caller needs a moment to leave.
-_AGE_MARGIN = 1.25
+# gRPC varies a connection's age by a tenth, and a caller may wait two ages before it asks DNS again.
+_AGE_MARGIN = 2
 _ESTABLISHED = "01"
 # gRPC cancels the calls past this many that the loop has yet to accept. Its default of 1,000 is one short stall.
 _MAX_CALLS_INSIDE_GRPC = 10_000

@@ -7,6 +7,7 @@ import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
+from importlib.metadata import version
 from typing import Any
 
 from rankplane.contract.assignment import Assignment
@@ -17,6 +18,7 @@ from rankplane.pod import machine
 from rankplane.pod.boot import read_boot, save_boot
 
 log = logging.getLogger(__name__)
+_VERSION = version("rankplane")
 
 
 class PodReconciler(ABC):
@@ -79,6 +81,7 @@ class PodReconciler(ABC):
         return Report(
             contract=CONTRACT_VERSION,
             boot=self._boot_id,
+            version=_VERSION,
             epoch=self.epoch,
             ready=not not_ready,
             not_ready=not_ready,

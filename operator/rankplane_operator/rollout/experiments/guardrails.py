@@ -2,12 +2,13 @@
 
 from typing import Literal, NamedTuple
 
-from rankplane.contract.base import seconds
+from rankplane.contract.base import Duration, seconds
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.report import ExperimentLoad
 from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.meta import clipped
 from rankplane_operator.rollout.gates import Guarded, Judgement, judge_experiment
+from rankplane_operator.rollout.state.deadlines import missed_limit, placed
 from rankplane_operator.rollout.state.names import sentence
 from rankplane_operator.rollout.state.observed import Pod
 from rankplane_operator.rollout.state.reconcile import ReconcileState, changed
@@ -22,6 +23,8 @@ class PlanFindings(NamedTuple):
     """Why it was not admitted."""
     awaited: str = ""
     """What it waits for while it loads."""
+    missed: Duration | None = None
+    """The time limit that its load is past."""
     judgement: Judgement | None = None
 
 
@@ -94,7 +97,11 @@ def _load(state: ReconcileState, plan: AdmittedPlan) -> tuple[AdmittedPlan, Plan
         towers=[tower.name for tower in plan.experiment.variants[plan.base].towers],
         batch=state.spec.rollout.batch,
     )
-    if placement.awaited:
-        return changed(plan, holders=placement.holders), PlanFindings(awaited=placement.awaited)
-    active = changed(plan.experiment, active=True)
-    return changed(plan, experiment=active, holders=[], active_since=state.now), PlanFindings()
+    plan = placed(plan, placement, state.now)
+    if not placement.awaited:
+        active = changed(plan.experiment, active=True)
+        return changed(plan, experiment=active, holders=[], active_since=state.now), PlanFindings()
+    missed = missed_limit(plan, state.spec.rollout, state.now)
+    if missed and state.spec.rollout.on_timeout == "Rollback":
+        return stop(plan, "Load", f"Loading timed out after {missed}: it is {placement.awaited}"), PlanFindings()
+    return plan, PlanFindings(awaited=placement.awaited, missed=missed)

@@ -7,6 +7,8 @@ rankplane.dev/rollback: 7/0 to=4f1c09a2b7d3
 from rankplane.contract.errors import InvalidError
 from rankplane_operator.api.meta import GROUP, timestamp
 from rankplane_operator.api.service import RankService
+from rankplane_operator.api.service_status import RankServiceStatus
+from rankplane_operator.rollout.state.reasons import Reason
 from rankplane_operator.rollout.state.record import Record
 
 COMMANDS = ("abort", "rollback", "retry", "promote", "approve")
@@ -40,9 +42,14 @@ def _why_not(service: RankService, command: str, running: bool) -> str:
             return "has no rollout to abort"
         case "retry" if status.phase not in ("RolledBack", "Degraded") and not running:
             return "has nothing to retry"
-        case "promote" if status.phase == "Ready" or not status.stable:
+        case "promote" if status.phase == "Ready" or not (status.stable or has_lost_record(status)):
             return "has no release to promote"
     return ""
+
+
+def has_lost_record(status: RankServiceStatus) -> bool:
+    ready = status.condition("Ready")
+    return ready is not None and ready.reason == Reason.RECORD_LOST
 
 
 def _rollback_target(service: RankService, to: str, running: bool) -> str:

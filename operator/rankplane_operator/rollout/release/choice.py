@@ -10,11 +10,12 @@ from rankplane_operator.rollout.release.checks import check_offline_metrics, che
 from rankplane_operator.rollout.release.lifecycle import DAY_SECONDS, begin, withdraw
 from rankplane_operator.rollout.release.rejections import rejections_of
 from rankplane_operator.rollout.release.target import Target
+from rankplane_operator.rollout.state.deadlines import missed_limit
 from rankplane_operator.rollout.state.names import name_of
 from rankplane_operator.rollout.state.ordering import earlier_change
 from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
 from rankplane_operator.rollout.state.reconcile import ReconcileState
-from rankplane_operator.rollout.state.record import StoredRelease
+from rankplane_operator.rollout.state.record import Record, StoredRelease
 
 _DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
@@ -58,8 +59,19 @@ def refusal(state: ReconcileState, release: StoredRelease) -> PhaseReason | None
 
 
 def _keeps_its_rollout(state: ReconcileState, wanted: StoredRelease) -> bool:
-    rollout = state.record.rollout
-    return rollout is not None and (rollout.candidate.id == wanted.id or rollout.kind == "Rollback")
+    """A rollback is urgent, so a newer release waits for one that is getting on."""
+    rollout, stable = state.record.rollout, state.record.stable
+    if rollout is None or rollout.candidate.id == wanted.id:
+        return rollout is not None
+    return rollout.kind == "Rollback" and (not _is_stuck(state) or bool(stable and stable.id == wanted.id))
+
+
+def _is_stuck(state: ReconcileState) -> bool:
+    """Nothing waits behind the running rollout then."""
+    rollout, policy = state.rollout, state.spec.rollout
+    cannot_go_back = state.record.is_going_back and rollout.retrying_since
+    has_stalled = policy.on_timeout == "Pause" and missed_limit(rollout, policy, state.now)
+    return bool(cannot_go_back or has_stalled or rollout.paused == "Timeout")
 
 
 def _obstacle(state: ReconcileState, wanted: StoredRelease) -> PhaseReason | None:
@@ -76,7 +88,8 @@ def _forget_earlier_specs(state: ReconcileState) -> ReconcileState:
     state = state.with_record(rejections=[each for each in record.rejections if each.generation == generation])
     if record.rollout and record.rollout.generation != generation:
         attempt = record.attempt + 1
-        return state.with_record(attempt=attempt).with_rollout(attempt=attempt, generation=generation)
+        state = state.with_rollout(attempt=attempt, generation=generation, loading_since=None, retrying_since=None)
+        return state.with_record(attempt=attempt)
     return state
 
 
@@ -87,7 +100,23 @@ def _rejection(state: ReconcileState, wanted: StoredRelease) -> PhaseReason | No
     if state.record.stable is None:
         return PhaseReason("Degraded", Reason.RELEASE_FAILED, f"{cause} Edit the spec, or run {retry}.")
     again = "" if rejections[0].release == wanted.id else "The spec still uses a rejected bundle: "
-    return PhaseReason("RolledBack", Reason.REJECTED, f"{again}{cause} Fix or revert the spec, or run {retry}.")
+    message = f"{again}{cause} Fix or revert the spec, or run {retry}."
+    if _may_be_a_return(state.record, state.record.stable, wanted):
+        message += f" If this is a return to an earlier model, {state.command('promote')} takes it without gates."
+    return PhaseReason("RolledBack", Reason.REJECTED, message)
+
+
+def _may_be_a_return(record: Record, stable: StoredRelease, rejected: StoredRelease) -> bool:
+    """Gates trust the stable release, so they reject the cure when that is the bad one."""
+    past = [each.entry for each in record.history]
+    if not any(gate.verdict == "Fail" for each in past if each.release == rejected.id for gate in each.gates):
+        return False
+    promoted = [each for each in past if each.outcome == "Promoted"]
+    served = {bundle.sha256 for each in promoted for bundle in each.bundles}
+    served |= {bundle.sha256 for each in record.recent for bundle in each.bundles}
+    # After a lost record, what came before is unknown.
+    is_stable_untried = not any(each.release == stable.id and each.gates for each in promoted)
+    return is_stable_untried or {bundle.sha256 for bundle in rejected.bundles} <= served
 
 
 def _offline_floor(state: ReconcileState, wanted: StoredRelease, stable: StoredRelease) -> PhaseReason | None:
@@ -101,7 +130,7 @@ def _offline_floor(state: ReconcileState, wanted: StoredRelease, stable: StoredR
 
 def _wait(state: ReconcileState, name: str) -> PhaseReason | None:
     policy, running = state.spec.rollout, state.record.rollout
-    if running and policy.on_new_release == "Queue":
+    if running and policy.on_new_release == "Queue" and not _is_stuck(state):
         return PhaseReason("Progressing", Reason.QUEUED, f"{name} is queued behind it.")
     if earlier := earlier_change(state):
         return PhaseReason("Progressing", Reason.WAITING_ITS_TURN, f"{name} waits for {earlier}.")

@@ -1,6 +1,7 @@
 """How a rollout begins, and the ways in which it ends."""
 
 from rankplane.contract.base import seconds
+from rankplane_operator.api.gates import GateReading
 from rankplane_operator.api.meta import clipped, timestamp
 from rankplane_operator.api.service_status import MAX_RECENT, HistoryEntry, Outcome
 from rankplane_operator.rollout.gates import summarise_release
@@ -49,8 +50,7 @@ def commit(state: ReconcileState) -> ReconcileState:
     rollout, old = state.rollout, state.record.stable
     new = rollout.candidate.model_copy(update={"since": state.now, "trusted": True})
     replaced = f" in place of {name_of(old, new)}" if old else ""
-    how = {"Gated": " after passing its gates", "Rollback": " after a rollback"}.get(rollout.kind, "")
-    message = f"{rollout.name} is the stable release{replaced}{how}."
+    message = f"{rollout.name} is the stable release{replaced}{_how_promoted(state)}"
     state = _conclude(state, "Promoted", "Normal", Reason.PROMOTED, message).with_record(stable=new)
     if old:
         if rollout.kind == "Rollback":
@@ -93,6 +93,29 @@ def free_towers(state: ReconcileState) -> ReconcileState:
     return state.with_record(retiring=None) if over else state
 
 
+def _how_promoted(state: ReconcileState) -> str:
+    """The end of a sentence. A gate that was never judged is never called passed."""
+    rollout = state.rollout
+    if rollout.kind != "Gated":
+        skipped = " without its remaining steps and gates." if rollout.step_epoch else " without gates."
+        return {"First": ".", "Rollback": " after a rollback.", "Direct": skipped}[rollout.kind]
+    readings = _earning_readings(state)
+    unjudged = [f"{each.name} ({each.note})" if each.note else each.name for each in readings if each.verdict != "Pass"]
+    if not (passed := len(readings) - len(unjudged)):
+        how = ", though no gate was judged." + ("" if state.spec.rollout.steps else " rollout.steps is empty.")
+    elif unjudged:
+        how = f" after passing {passed} of its {len(readings)} gates. Not judged: {', '.join(unjudged)}."
+    else:
+        how = " after passing its gates." if not rollout.waived else ". Its gates passed in another step."
+    waived = f" Approved after a timeout, with too little evidence: step {', '.join(map(str, rollout.waived))}."
+    return how + (waived if rollout.waived else "")
+
+
+def _earning_readings(state: ReconcileState) -> list[GateReading]:
+    """The window's small holdback seldom gives a verdict, so a promotion keeps the readings that earned it."""
+    return state.rollout.passed or (state.judgement.readings if state.judgement else [])
+
+
 def _drop_candidate(
     state: ReconcileState, outcome: Outcome, type: EventType, reason: Reason, message: str
 ) -> ReconcileState:
@@ -112,7 +135,8 @@ def _retire(state: ReconcileState, stored: StoredRelease, attempt: int) -> Recon
 
 
 def _conclude(state: ReconcileState, outcome: Outcome, type: EventType, reason: Reason, message: str) -> ReconcileState:
-    state = state.with_rollout_event(type, reason, message)
+    is_rollback = outcome == "Promoted" and state.record.is_going_back
+    state = state.with_rollout_event(type, reason, message, "rollback" if is_rollback else None)
     rollout, latest = state.rollout, state.judgement.readings if state.judgement else []
     entry = HistoryEntry(
         release=rollout.candidate.id,
@@ -124,8 +148,7 @@ def _conclude(state: ReconcileState, outcome: Outcome, type: EventType, reason: 
         started_at=timestamp(rollout.started_at),
         finished_at=timestamp(state.now),
         bundles=rollout.candidate.bundles,
-        # The window's small holdback seldom gives a verdict, so a promotion keeps the readings that earned it.
-        gates=(rollout.passed or latest) if outcome == "Promoted" else (latest or rollout.passed),
+        gates=_earning_readings(state) if outcome == "Promoted" else (latest or rollout.passed),
         seconds=rollout.seconds,
         steered=rollout.steered,
     )

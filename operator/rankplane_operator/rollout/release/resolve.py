@@ -8,7 +8,7 @@ from rankplane.contract.errors import InvalidError, suggestion
 from rankplane.contract.release import BundleRef, Release, Tower
 from rankplane.contract.scenes import CalibratedBundle, Node, Scene, Selector
 from rankplane.contract.wiring import check_scene
-from rankplane_operator.api.bundle import ModelBundle
+from rankplane_operator.api.bundle import ModelBundle, ModelBundleSpec
 from rankplane_operator.api.service import RankServiceSpec
 from rankplane_operator.api.service_status import MAX_BUNDLES, BundleSummary
 from rankplane_operator.rollout.state.record import StoredRelease
@@ -65,6 +65,16 @@ def release_of(
     return StoredRelease(id=release.id, release=release, bundles=summaries, declared=kept | declared)
 
 
+def described(release: Release, bundles: Bundles) -> StoredRelease:
+    """A release that was found without its record, with what its ModelBundles still say of it."""
+    declared = {name: ModelBundleSpec(uri=each.uri, sha256=each.sha256) for name, each in release.bundles.items()}
+    for name, bundle in bundles.items():
+        if name in declared and bundle.spec.sha256 == declared[name].sha256:
+            declared[name] = bundle.spec
+    summaries = [_declared_summary(name, spec) for name, spec in declared.items()]
+    return StoredRelease(id=release.id, release=release, bundles=summaries, declared=declared)
+
+
 def newest(selector: Selector, bundles: Bundles) -> ModelBundle | None:
     matching = (
         bundle for bundle in bundles.values() if selector.match_labels.items() <= bundle.metadata.labels.items()
@@ -114,8 +124,11 @@ def _reference(name: str, scene: str, bundles: Bundles, known: Sequence[StoredRe
 def _summary(name: str, sha256: str, bundles: Bundles, known: Sequence[StoredRelease]) -> BundleSummary:
     if kept := next((bundle for stored in known for bundle in stored.bundles if bundle.sha256 == sha256), None):
         return kept.model_copy(update={"name": name})
-    facts = bundles[name].spec.model_dump(by_alias=False, exclude={"uri", "trained_at"})
-    return BundleSummary(name=name, **facts)
+    return _declared_summary(name, bundles[name].spec)
+
+
+def _declared_summary(name: str, spec: ModelBundleSpec) -> BundleSummary:
+    return BundleSummary(name=name, **spec.model_dump(by_alias=False, exclude={"uri", "trained_at"}))
 
 
 def _check_size(release: Release) -> None:

@@ -4,6 +4,7 @@ from rankplane.contract.report import SnapshotLoad
 from rankplane.contract.sources import Items
 from rankplane_operator.api.meta import clipped
 from rankplane_operator.rollout.release.pins import loaded_pin, stored_contents
+from rankplane_operator.rollout.state.deadlines import missed_limit, placed
 from rankplane_operator.rollout.state.names import sentence
 from rankplane_operator.rollout.state.observed import Pod
 from rankplane_operator.rollout.state.ordering import is_reshaping
@@ -26,9 +27,7 @@ def change_snapshot(state: ReconcileState) -> tuple[ReconcileState, PhaseReason 
     if change.refusal:
         return state, _refused(state, change.refusal)
     if cause := _failure(state, change):
-        refusal = clipped(f"{name} was refused: {sentence(cause)}", 800) + " The old one still serves."
-        state = state.with_record(snapshot=SnapshotChange(items=items, content=content, refusal=refusal))
-        return state.with_event("Warning", Reason.SNAPSHOT_REFUSED, refusal), _refused(state, refusal)
+        return _refuse(state, change, name, cause)
     return _swap(state, change, name)
 
 
@@ -46,6 +45,12 @@ def _new_content(state: ReconcileState) -> str:
     if pin is None or not seen or known in seen:
         return known
     return min(seen - {pin.content}, default="")
+
+
+def _refuse(state: ReconcileState, change: SnapshotChange, name: str, cause: str) -> tuple[ReconcileState, PhaseReason]:
+    refusal = clipped(f"{name} was refused: {sentence(cause)}", 800) + " The old one still serves."
+    state = state.with_record(snapshot=SnapshotChange(items=change.items, content=change.content, refusal=refusal))
+    return state.with_event("Warning", Reason.SNAPSHOT_REFUSED, refusal), _refused(state, refusal)
 
 
 def _refused(state: ReconcileState, refusal: str) -> PhaseReason:
@@ -84,9 +89,24 @@ def _swap(state: ReconcileState, change: SnapshotChange, name: str) -> tuple[Rec
             items=change.items, snapshot=None, pins=state.record.pins | ({source: pin} if pin else {})
         )
         return state.with_event("Normal", Reason.SNAPSHOT_SWAPPED, f"{name} serves on every pod."), None
+    change = placed(change, placement, state.now)
+    if missed := missed_limit(change, state.spec.rollout, state.now):
+        return _time_out(state, change, name, f"after {missed} it is {sentence(placement.awaited)}")
     reason = Reason.LOAD_RETRYING if placement.retrying else Reason.SWAPPING_SNAPSHOT
-    state = state.with_record(snapshot=changed(change, holders=placement.holders))
+    state = state.with_record(snapshot=changed(change, stalled=False))
     return state, PhaseReason("Progressing", reason, f"{name} is loading: {placement.awaited}.")
+
+
+def _time_out(
+    state: ReconcileState, change: SnapshotChange, name: str, cause: str
+) -> tuple[ReconcileState, PhaseReason]:
+    if state.spec.rollout.on_timeout == "Rollback":
+        return _refuse(state, change, name, cause)
+    message = f"{name} has stalled: {cause} The old one still serves. Fix that, or change items."
+    if not change.stalled:
+        state = state.with_event("Warning", Reason.SNAPSHOT_STALLED, message)
+    state = state.with_record(snapshot=changed(change, stalled=True))
+    return state, PhaseReason("Paused", Reason.SNAPSHOT_STALLED, message)
 
 
 def _name(items: Items) -> str:

@@ -11,13 +11,9 @@ from rankplane_operator.rollout.release.lifecycle import commit, fail
 from rankplane_operator.rollout.release.loading import candidate_load, load_candidate, load_first_release
 from rankplane_operator.rollout.release.snapshots import retry_snapshot
 from rankplane_operator.rollout.state.fleet import is_warm
-from rankplane_operator.rollout.state.names import sentence
 from rankplane_operator.rollout.state.ordering import earlier_change
 from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
 from rankplane_operator.rollout.state.reconcile import ReconcileState
-
-# A short stepTimeout is meant for evidence, and must not end the honest load of a large model.
-_SLOWEST_LOAD = "30m"
 
 
 def steps_of(policy: RolloutSpec) -> list[Step]:
@@ -67,6 +63,8 @@ def finish_step(state: ReconcileState) -> ReconcileState:
         step=rollout.step + 1,
         step_since=None,
         paused=None,
+        reminded=False,
+        waived=[*rollout.waived, rollout.step] if rollout.paused == "Timeout" and not passed else rollout.waived,
         shadowed=rollout.shadowed or bool(rollout.shadow and passed),
         passed=passed or rollout.passed,
         summary=summarise_release(state.evidence, rollout.candidate.id, rollout.attempt) or rollout.summary,
@@ -74,8 +72,10 @@ def finish_step(state: ReconcileState) -> ReconcileState:
 
 
 def _finish_rollout(state: ReconcileState) -> tuple[ReconcileState, PhaseReason | None]:
-    state, loading = load_candidate(state, None)
-    if waiting := loading or _loading_experiment(state) or _earlier_change(state):
+    state, loading = load_candidate(state, None, to_commit=True)
+    if not state.record.rollout:
+        return state, None
+    if waiting := loading or _earlier_change(state):
         return state, waiting
     if cause := _offline_shortfall(state):
         return fail(state, "RolledBack", cause), None
@@ -87,8 +87,6 @@ def _finish_rollout(state: ReconcileState) -> tuple[ReconcileState, PhaseReason 
 
 def _take_step(state: ReconcileState, step: Step) -> tuple[ReconcileState, PhaseReason | None]:
     state, loading = load_candidate(state, step.pods or (_pods_before(state) if step.approval else None))
-    if loading:
-        state, loading = _limit_loading(state, loading)
     if not (rollout := state.record.rollout):
         return state, None
     shares = (rollout.shadow, rollout.canary) if step.approval else (step.shadow or 0, step.canary or 0)
@@ -98,7 +96,7 @@ def _take_step(state: ReconcileState, step: Step) -> tuple[ReconcileState, Phase
         cause = _offline_shortfall(state)
         return fail(state, "RolledBack", cause) if cause else _enter(state, step, *shares), None
     if step.approval:
-        return state.with_rollout(paused="Approval"), loading
+        return _await_approval(state, state.now - rollout.step_since), loading
     if _has_lapsed(state):
         message = f"The lease on {rollout.name} had lapsed, so its step starts again."
         state = state.with_rollout(step_since=state.now, shared_since=state.now)
@@ -169,22 +167,13 @@ def _time_out(state: ReconcileState) -> ReconcileState:
     return state.with_rollout(paused="Timeout").with_rollout_event("Warning", Reason.STEP_TIMED_OUT, message)
 
 
-def _limit_loading(state: ReconcileState, loading: PhaseReason) -> tuple[ReconcileState, PhaseReason | None]:
-    """A candidate that can never be fetched, or never gets warm, would hold a queue for ever."""
-    rollout, policy = state.rollout, state.spec.rollout
-    since = rollout.retrying_since or rollout.loading_since
-    limit = policy.step_timeout if rollout.retrying_since else max(policy.step_timeout, _SLOWEST_LOAD, key=seconds)
-    if not since or state.now - since < seconds(limit):
-        return state, loading
-    if policy.on_timeout == "Rollback":
-        cause = f"Step {rollout.step} timed out after {limit}: {rollout.name} is {loading.message}"
-        return fail(state, "Failed", cause, blame=False), None
-    if rollout.retrying_since:  # A pod that retries has already said why.
-        return state, loading
-    advice = f"Loading needs idle CPU time: add pods, or run {state.command('abort')}"
-    return state, PhaseReason(
-        "Paused", Reason.LOAD_STALLED, f"after {limit} it is {sentence(loading.message)} {advice}"
-    )
+def _await_approval(state: ReconcileState, waited: float) -> ReconcileState:
+    rollout, limit = state.rollout, state.spec.rollout.step_timeout
+    if waited < seconds(limit) or rollout.reminded:
+        return state.with_rollout(paused="Approval")
+    message = f"{rollout.name} has waited {limit} for {state.command('approve')} or {state.command('abort')}."
+    state = state.with_rollout(paused="Approval", reminded=True)
+    return state.with_rollout_event("Warning", Reason.APPROVAL_OVERDUE, message)
 
 
 def _has_lapsed(state: ReconcileState) -> bool:
@@ -198,16 +187,4 @@ def _has_lapsed(state: ReconcileState) -> bool:
 def _earlier_change(state: ReconcileState) -> PhaseReason | None:
     if state.rollout.kind == "Gated" and (earlier := earlier_change(state)):
         return PhaseReason("Progressing", Reason.WAITING_ITS_TURN, f"waiting for {earlier}")
-    return None
-
-
-def _loading_experiment(state: ReconcileState) -> PhaseReason | None:
-    """Running experiments must not lose their users at the commit. One that cannot load does not hold it up."""
-    candidate = state.rollout.candidate.id
-    for name, plan in state.record.plans.items():
-        if not state.record.is_going_back and plan.experiment.active and candidate in plan.experiment.variants:
-            for pod in state.fleet.members(plan.group):
-                loads = pod.report.experiments if pod.report else ()
-                if not any((load.name, load.base) == (name, candidate) and load.state != "Loading" for load in loads):
-                    return PhaseReason("Progressing", Reason.LOADING, f"experiment {name} is loading over it")
     return None

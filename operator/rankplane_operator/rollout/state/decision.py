@@ -10,11 +10,32 @@ from rankplane_operator.api.meta import clipped
 from rankplane_operator.api.resources import AnyResource
 from rankplane_operator.api.service import RankService
 from rankplane_operator.api.service_status import RankServiceStatus
+from rankplane_operator.rollout.state.reasons import Reason
 from rankplane_operator.rollout.state.record import Record
 
 _MAX_EVENT = 1024
 
 EventType = Literal["Normal", "Warning"]
+# What webhooks subscribe to.
+Topic = Literal["rollback", "promotion", "approval", "outage", "stall"]
+
+_TOPICS: dict[str, Topic] = {
+    Reason.ROLLED_BACK: "rollback",
+    Reason.ROLLBACK_FAILED: "rollback",
+    Reason.ABORTED: "rollback",
+    Reason.FAILED: "rollback",
+    Reason.SNAPSHOT_REFUSED: "rollback",
+    Reason.SUSPENDED_BY_GUARDRAIL: "rollback",
+    Reason.PROMOTED: "promotion",
+    Reason.AWAITING_APPROVAL: "approval",
+    Reason.APPROVAL_OVERDUE: "approval",
+    Reason.STEP_TIMED_OUT: "approval",
+    Reason.LOAD_STALLED: "stall",
+    Reason.SNAPSHOT_STALLED: "stall",
+    Reason.PODS_STALLED: "stall",
+    Reason.RECORD_LOST: "stall",
+    Reason.RECORD_RECOVERED: "stall",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +44,13 @@ class Event:
     type: EventType
     reason: str
     message: str
+    topic: Topic | None = None
 
 
-def event_about(about: RankService | ExperimentPlan, type: EventType, reason: str, message: str) -> Event:
-    return Event(about, type, str(reason), clipped(message, _MAX_EVENT))
+def event_about(
+    about: RankService | ExperimentPlan, type: EventType, reason: str, message: str, topic: Topic | None = None
+) -> Event:
+    return Event(about, type, str(reason), clipped(message, _MAX_EVENT), topic or _TOPICS.get(reason))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,3 +67,5 @@ class Decision:
     updates: Sequence[AnyResource]
     """The resources whose status has changed, each with its new status. Empty while idle."""
     events: Sequence[Event]
+    is_provisional: bool = False
+    """The record is lost, and this one is a guess. It must not be saved, and there are no assignments."""

@@ -16,6 +16,14 @@ def is_ready(pod: Pod) -> bool:
     return pod.report.ready if pod.report else pod.ready
 
 
+def pod_trouble(pod: Pod) -> str:
+    if pod.refusal:
+        return pod.refusal
+    if pod.report:
+        return "" if pod.report.ready else pod.report.not_ready
+    return pod.problem or ("it does not answer the operator" if pod.ready else "it is starting")
+
+
 def release_load(pod: Pod, release: str, attempt: int | None = None) -> ReleaseLoad | None:
     loads = pod.report.releases if pod.report else ()
     return next((load for load in loads if load.id == release and attempt in (None, load.attempt)), None)

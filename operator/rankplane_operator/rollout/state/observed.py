@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from rankplane.contract.assignment import Assignment
 from rankplane.contract.evidence import Evidence
 from rankplane.contract.report import Report
 from rankplane_operator.api.bundle import ModelBundle
@@ -27,6 +28,7 @@ class Pod:
     terminating: bool = False
     current: bool = True
     """It has the pod shape that the spec asks for now."""
+    image: str = ""
     problem: str = ""
     """What the platform knows to be wrong, such as "Unschedulable: Insufficient cpu" or "OOMKilled"."""
     unpinned_by: str = ""
@@ -35,6 +37,26 @@ class Pod:
     """The loop fills this in. None when the pod has not answered lately."""
     refusal: str = ""
     """The loop fills this in: why the pod turned the operator away."""
+
+
+@dataclass(frozen=True, slots=True)
+class Remains:
+    """What is left of a service that has no record."""
+
+    record: Record | None = None
+    """The last one that this operator saw."""
+    assignment: Assignment | None = None
+    """The newest that a pod would start from: the boot file's, or one that a pod has saved."""
+    backup: Record | None = None
+    is_backup_read: bool = False
+    """A pod has looked for it. If `backup` is None, there is none."""
+    backup_problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class BackupState:
+    is_written: bool = False
+    problem: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +77,16 @@ class Observed:
     """The main group's label selector, for the scale subresource."""
     shape_problem: str = ""
     """Why the platform cannot apply the pod shape, or a sidecar that breaks it. The service is then Degraded."""
+    refused_pod: str = ""
+    """Why a node has lately turned away a pod of the current shape."""
+    operator: str = ""
+    """The operator's Lease, as namespace/name."""
+    backup_folder: str = ""
+    """Where the record's copy belongs, if the spec asks for one."""
+    backup: BackupState = BackupState()
+    """The loop fills this in."""
+    remains: Remains = Remains()
+    """Only read when there is no record. The loop adds what the pods know."""
     past_evidence: Sequence[Evidence] = ()
     """The loop fills this in: the last evidence of processes that have since gone."""
     queries: Mapping[str, QueryResult] = field(default_factory=dict)

@@ -16,9 +16,9 @@ def load_error(pod: Pod, stable: str) -> str:
 
 
 def is_reshaping(state: ReconcileState) -> bool:
-    """Not once new pods fail to load what is stored, since the cure may be the very change that would wait."""
-    pods, stable = state.fleet.pods, state.record.stable
-    if stable is None or all(pod.current for pod in pods):
+    """Not once new pods fail to load what is stored, or have stalled: the cure may be the change that would wait."""
+    pods, stable, wait = state.fleet.pods, state.record.stable, state.record.pod_wait
+    if stable is None or (wait and wait.missed) or all(pod.current for pod in pods):
         return False
     return not any(load_error(pod, stable.id) for pod in pods if pod.current)
 
@@ -28,4 +28,4 @@ def earlier_change(state: ReconcileState) -> str:
     if is_reshaping(state):
         return "the pods to be replaced"
     snapshot = state.record.snapshot
-    return "the new snapshot" if snapshot and not snapshot.refusal else ""
+    return "the new snapshot" if snapshot and not (snapshot.refusal or snapshot.stalled) else ""

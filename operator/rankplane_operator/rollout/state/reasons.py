@@ -10,6 +10,11 @@ class Reason(StrEnum):
     LIVE = "Live"
     RECOVERED = "Recovered"
 
+    # A service without a record.
+    READING_BACKUP = "ReadingBackup"
+    RECORD_LOST = "RecordLost"
+    RECORD_RECOVERED = "RecordRecovered"
+
     # What keeps the spec's release from starting.
     BUNDLE_MISSING = "BundleMissing"
     INVALID_SPEC = "InvalidSpec"
@@ -29,6 +34,7 @@ class Reason(StrEnum):
     STEP_STARTED = "StepStarted"
     AWAITING_EVIDENCE = "AwaitingEvidence"
     AWAITING_APPROVAL = "AwaitingApproval"
+    APPROVAL_OVERDUE = "ApprovalOverdue"
     HOLDING = "Holding"
     STEP_TIMED_OUT = "StepTimedOut"
     RESUMED = "Resumed"
@@ -51,22 +57,30 @@ class Reason(StrEnum):
     SNAPSHOT_SWAPPED = "SnapshotSwapped"
     SNAPSHOT_REFUSED = "SnapshotRefused"
     STORE_OVERWRITTEN = "StoreOverwritten"
+    SNAPSHOT_STALLED = "SnapshotStalled"
 
     # Pods.
     NO_PODS = "NoPods"
     WAITING_FOR_PODS = "WaitingForPods"
     REPLACING_PODS = "ReplacingPods"
+    IMAGE_CHANGED = "ImageChanged"
+    POD_FAILING = "PodFailing"
+    PODS_STALLED = "PodsStalled"
     POD_CANNOT_LOAD = "PodCannotLoad"
     POD_REFUSES = "PodRefuses"
     POD_SHAPE_REFUSED = "PodShapeRefused"
 
-    # The Serving, CPUPinned and stream conditions.
+    # The Serving, CPUPinned, BackedUp and stream conditions.
+    SERVING = "Serving"
     PODS_READY = "PodsReady"
     NO_READY_PODS = "NoReadyPods"
     NO_REPORTS = "NoReports"
     SHARED = "Shared"
     EXCLUSIVE = "Exclusive"
     NOT_EXCLUSIVE = "NotExclusive"
+    BACKUP_WRITTEN = "BackupWritten"
+    BACKUP_PENDING = "BackupPending"
+    BACKUP_FAILED = "BackupFailed"
     CAUGHT_UP = "CaughtUp"
     BEHIND = "Behind"
     DISCONNECTED = "Disconnected"
@@ -82,6 +96,10 @@ class Reason(StrEnum):
     SUSPENDED = "Suspended"
     SUSPENDED_BY_GUARDRAIL = "SuspendedByGuardrail"
     SUSPENDED_BY_RELEASE = "SuspendedByRelease"
+
+
+# A wait that has passed its deadline.
+TIMED_OUT = (Reason.LOAD_STALLED, Reason.STEP_TIMED_OUT, Reason.SNAPSHOT_STALLED, Reason.PODS_STALLED)
 
 
 class PhaseReason(NamedTuple):

@@ -9,7 +9,7 @@ from rankplane.contract.evidence import Evidence
 from rankplane_operator.api.meta import clipped, timestamp
 from rankplane_operator.api.service import RankServiceSpec
 from rankplane_operator.rollout.gates import Judgement
-from rankplane_operator.rollout.state.decision import Event, EventType, event_about
+from rankplane_operator.rollout.state.decision import Event, EventType, Topic, event_about
 from rankplane_operator.rollout.state.fleet import Fleet
 from rankplane_operator.rollout.state.observed import Observed
 from rankplane_operator.rollout.state.reasons import Reason
@@ -87,6 +87,11 @@ class ReconcileState:
         """A steering command, as a message offers it."""
         return f"`rankplane {name} {self.observed.service.name}`"
 
+    def resumed_from(self, record: Record) -> Self:
+        """With a recovered record in place of the blank one."""
+        fleet = Fleet(self.observed.pods, record.processes)
+        return replace(self, record=record, fleet=fleet, next_epoch=max(self.next_epoch, record.epoch + 1))
+
     def with_record(self, **fields: Any) -> Self:
         record = changed(self.record, **fields)
         return self if record is self.record else replace(self, record=record)
@@ -97,14 +102,14 @@ class ReconcileState:
     def with_judgement(self, judgement: Judgement) -> Self:
         return replace(self, judged=_Judged(self.rollout.attempt, self.rollout.step_epoch, judgement))
 
-    def with_event(self, type: EventType, reason: Reason, message: str) -> Self:
-        return replace(self, events=(*self.events, event_about(self.observed.service, type, reason, message)))
+    def with_event(self, type: EventType, reason: Reason, message: str, topic: Topic | None = None) -> Self:
+        return replace(self, events=(*self.events, event_about(self.observed.service, type, reason, message, topic)))
 
-    def with_rollout_event(self, type: EventType, reason: Reason, message: str) -> Self:
+    def with_rollout_event(self, type: EventType, reason: Reason, message: str, topic: Topic | None = None) -> Self:
         """An event that also goes into the rollout's timeline."""
         first, later = self.rollout.timeline[:1], self.rollout.timeline[1:][2 - _MAX_TIMELINE :]
         entry = TimelineEntry(time=timestamp(self.now), message=clipped(message, 400))
-        return self.with_event(type, reason, message).with_rollout(timeline=[*first, *later, entry])
+        return self.with_event(type, reason, message, topic).with_rollout(timeline=[*first, *later, entry])
 
 
 def _first_record(observed: Observed) -> Record:

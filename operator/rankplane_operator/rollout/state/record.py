@@ -43,7 +43,18 @@ class TimelineEntry(Model):
     message: str
 
 
-class Rollout(Model):
+class Loading(Model):
+    """Something that is handed to the pods a few at a time."""
+
+    holders: list[str] = []
+    """The pods that are given it."""
+    loading_since: float | None = None
+    """Since when it has waited for the same holders to be warm."""
+    retrying_since: float | None = None
+    """Since when a pod has been unable to fetch it."""
+
+
+class Rollout(Loading):
     candidate: StoredRelease
     name: str
     kind: RolloutKind
@@ -52,18 +63,12 @@ class Rollout(Model):
     started_at: float
     generation: int
     """Of the spec that started it."""
-    holders: list[str] = []
-    """The pods that are given the candidate."""
     crashed: list[str] = []
     """A holder's name for each crash, in a return to an earlier release. Any other rollout ends at the first."""
     step: int = 1
     step_since: float | None = None
     """When the step's pods were warm and its share began. None while they load."""
     step_epoch: int = 0
-    loading_since: float | None = None
-    """Since when it has waited for the same holders to be warm."""
-    retrying_since: float | None = None
-    """Since when a pod has been unable to fetch the candidate."""
     shared_since: float = 0
     """When the shares last changed."""
     shadow: float = 0
@@ -78,6 +83,10 @@ class Rollout(Model):
     seen: bool = False
     """Users have been answered by it."""
     paused: Literal["Approval", "Timeout"] | None = None
+    reminded: bool = False
+    """A warning has said that the approval is overdue."""
+    waived: list[int] = []
+    """The steps that someone approved after they had timed out."""
     passed: list[GateReading] = []
     """The readings of the last step that ended with a pass."""
     summary: Summary | None = None
@@ -113,16 +122,17 @@ class Retiring(Model):
     until: float
 
 
-class SnapshotChange(Model):
+class SnapshotChange(Loading):
     items: Items
     content: str = ""
     """What has overwritten the table's files, when that is the change."""
-    holders: list[str] = []
+    stalled: bool = False
+    """It is past its deadline, so releases no longer wait for it."""
     refusal: str = ""
 
 
-class AdmittedPlan(Model):
-    """An ExperimentPlan that was admitted."""
+class AdmittedPlan(Loading):
+    """An ExperimentPlan that was admitted. Once it is active, all pods hold it."""
 
     spec: str
     """A digest of the spec that was admitted."""
@@ -136,8 +146,6 @@ class AdmittedPlan(Model):
     next_variant: str = ""
     """The id of the variant over the candidate."""
     group: str
-    holders: list[str] = []
-    """The pods that load it until it is active. From then on all do."""
     active_since: float | None = None
     crashes: list[float] = []
     broken_by: dict[str, str] = {}
@@ -157,6 +165,18 @@ class Settings(Model):
     embedding_updates: EmbeddingUpdates | None = None
     dump: Dump | None = None
     lease_seconds: float = 15
+
+
+class PodWait(Model):
+    """The pods are not all that the spec asks for."""
+
+    since: float
+    spec: str
+    """A digest of what it asks of them."""
+    most_ready: int
+    warned: bool = False
+    missed: str = ""
+    """The time limit, once it has passed. Other changes then no longer wait for the pods."""
 
 
 class Process(Model):
@@ -190,6 +210,14 @@ class Record(Model):
     plans: dict[str, AdmittedPlan] = {}
     processes: dict[str, Process] = {}
     """Each pod's process when it was last seen, to tell a crash."""
+    pod_wait: PodWait | None = None
+
+    def durable(self) -> Self:
+        """What is worth having in another cluster, where a rollout or an experiment must start again."""
+        stopped = {name: plan for name, plan in self.plans.items() if plan.stopped == "Guardrail"}
+        refused = self.snapshot if self.snapshot and self.snapshot.refusal else None
+        idle = {"rollout": None, "retiring": None, "pod_wait": None, "settings": Settings()}
+        return self.model_copy(update={**idle, "processes": {}, "plans": stopped, "snapshot": refused})
 
     def was_good(self, release: str) -> bool:
         """It was stable recently, and nobody has rolled back from it."""
@@ -213,6 +241,4 @@ class Record(Model):
                 raise InvalidError(f"{label} was written by a newer Rankplane. Upgrade this one.")
             return cls.model_validate(content)
         except (ValidationError, ValueError, KeyError, TypeError):
-            raise InvalidError(
-                f"{label} cannot be read. Restore it, or delete it to start again from the spec."
-            ) from None
+            raise InvalidError(f"{label} cannot be read. Restore it, or delete it to recover what serves.") from None

@@ -6,10 +6,12 @@ from rankplane_operator.api.experiment import ExperimentPlan, ExperimentPlanStat
 from rankplane_operator.api.service import RankService
 from rankplane_operator.api.service_status import RankServiceStatus
 from rankplane_operator.rollout.state.decision import Event, EventType, event_about
+from rankplane_operator.rollout.state.fleet import set_name
 from rankplane_operator.rollout.state.reasons import Reason
 from rankplane_operator.rollout.status.findings import Findings
 
 _ANNOUNCED: dict[str, EventType] = {
+    Reason.RECORD_LOST: "Warning",
     Reason.INVALID_SPEC: "Warning",
     Reason.BUNDLE_MISSING: "Warning",
     Reason.RELEASE_REFUSED: "Warning",
@@ -39,13 +41,33 @@ def service_events(service: RankService, status: RankServiceStatus, findings: Fi
         elif status.phase == "Ready" and before.phase in ("Degraded", "RolledBack"):
             yield event_about(service, "Normal", Reason.RECOVERED, status.message)
     yield from _condition_events(service, status)
+    yield from _image_events(service, status)
+
+
+def _image_events(service: RankService, status: RankServiceStatus) -> Iterator[Event]:
+    """An edit of any field that shapes the pods also gives them the operator's image, which may be newer."""
+    before = {(pod.group, pod.tower, pod.image) for pod in service.status.pods if pod.image}
+    new = {(pod.group, pod.tower, pod.image) for pod in status.pods if pod.image} - before
+    for group, tower, image in new:
+        if old := [each[2] for each in before if each[:2] == (group, tower)]:
+            message = f"The pods of {set_name(group or '', tower or '')} change from image {min(old)} to {image}."
+            yield event_about(service, "Normal", Reason.IMAGE_CHANGED, message)
 
 
 def _condition_events(service: RankService, status: RankServiceStatus) -> Iterator[Event]:
+    told = ["Ready", "Reconciling", "Stalled"]
+    if status.outage_since and not service.status.outage_since:
+        told.append("Serving")
+        yield event_about(service, "Warning", Reason.NO_READY_PODS, status.message, "outage")
+    elif (since := service.status.outage_since) and not status.outage_since:
+        told.append("Serving")
+        yield event_about(
+            service, "Normal", Reason.SERVING, f"The outage since {since} is over. {status.message}", "outage"
+        )
     for condition in status.conditions:
         old = service.status.condition(condition.type)
         was = old.status if old else "Unknown"
-        if condition.type in ("Ready", "Reconciling", "Stalled") or condition.status in (was, "Unknown"):
+        if condition.type in told or condition.status in (was, "Unknown"):
             continue
         expected_at_first = condition.reason in (Reason.SHARED, Reason.NO_READY_PODS)
         if condition.status == "True" and was == "False":

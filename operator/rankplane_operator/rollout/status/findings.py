@@ -9,12 +9,16 @@ from rankplane_operator.rollout.state.record import StoredRelease
 
 
 class Findings(NamedTuple):
-    wanted: StoredRelease | None
+    wanted: StoredRelease | None = None
     """The spec's release, unless it cannot be resolved."""
-    held: PhaseReason | None
+    held: PhaseReason | None = None
     """Why the spec's release is neither stable nor the candidate."""
-    snapshot: PhaseReason | None
+    snapshot: PhaseReason | None = None
     """Why the spec's snapshot is not the one that serves."""
-    progress: PhaseReason | None
+    progress: PhaseReason | None = None
     """What the running rollout is waiting for, unless that is only time or evidence."""
-    plans: Mapping[str, PlanFindings]
+    pods: PhaseReason | None = None
+    """Why the pods are not all that the spec asks for."""
+    plans: Mapping[str, PlanFindings] = {}
+    doubt: PhaseReason | None = None
+    """Why there is no record to decide on. Nothing else has been looked at then."""

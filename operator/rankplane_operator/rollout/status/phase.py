@@ -1,6 +1,6 @@
 """A RankService's phase, and the message that explains it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rankplane.contract.base import seconds
 from rankplane_operator.api.gates import GateReading
@@ -10,41 +10,52 @@ from rankplane_operator.api.service_status import (
 )
 from rankplane_operator.rollout.release.steps import step_name, steps_of
 from rankplane_operator.rollout.state.names import name_of, sentence
-from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
+from rankplane_operator.rollout.state.reasons import TIMED_OUT, PhaseReason, Reason
 from rankplane_operator.rollout.state.reconcile import ReconcileState
 from rankplane_operator.rollout.state.record import Rollout
 from rankplane_operator.rollout.status.findings import Findings
-from rankplane_operator.rollout.status.pods import fleet_trouble
 
 
-def phase_of(state: ReconcileState, findings: Findings, shown: RolloutStatus | None) -> PhaseReason:
+def phase_of(state: ReconcileState, findings: Findings, shown: RolloutStatus | None, is_outage: bool) -> PhaseReason:
     """The most pressing concern gives the phase. The message has them all, and then what is serving."""
-    record, stable = state.record, state.record.stable
-    problem = state.observed.shape_problem
+    record, problem = state.record, state.observed.shape_problem
     concerns = [
+        findings.doubt,
         _progress(state, record.rollout, shown.gates, findings.progress) if record.rollout and shown else None,
         PhaseReason("Degraded", Reason.POD_SHAPE_REFUSED, sentence(problem)) if problem else None,
         findings.held,
         findings.snapshot,
-        fleet_trouble(state, stable.id) if stable else None,
+        findings.pods,
     ]
     found = [concern for concern in concerns if concern]
     # A running rollout that can be steered keeps the phase. Otherwise trouble comes before ordinary waiting.
-    if not (stable and record.rollout):
-        found.sort(key=lambda concern: concern.phase not in ("RolledBack", "Degraded"))
+    is_steerable = bool(record.stable and record.rollout)
+    if not is_steerable:
+        found.sort(key=lambda each: (each.phase not in ("RolledBack", "Degraded"), each.reason not in TIMED_OUT))
+    leading = found[0] if found else PhaseReason("Ready", Reason.LIVE, "")
     sentences = [*_failed_rollback(state), *(concern.message for concern in found)]
-    if stable:
-        other = record.rollout.candidate if record.rollout else findings.wanted
-        name = name_of(stable, other if other and other.id != stable.id else None)
-        pods = f"{len(state.fleet.serving(stable.id))}/{len(state.fleet.rankers)} pods"
-        if shown and shown.canary:
-            sentences.append(f"{shown.name} answers {shown.canary:g}% of users, and {name} the rest on {pods}.")
-        else:
-            sentences.append(f"{name} serves on {pods}.")
-        if not found and (gone := [name for name in stable.release.bundles if name not in state.observed.bundles]):
-            sentences.append(f"ModelBundle {gone[0]} has been deleted, so its stored location and digest are used.")
-    phase, reason, _ = found[0] if found else PhaseReason("Ready", Reason.LIVE, "")
-    return PhaseReason(phase, reason, " ".join(sentences))
+    if not (is_outage and findings.pods):
+        return leading._replace(message=" ".join([*sentences, *_serving(state, findings, shown, not found)]))
+    if leading.phase == "RolledBack":
+        leading = PhaseReason("Degraded", Reason.NO_PODS, "")
+    # Whatever the phase, an outage and its cause are read first.
+    sentences = ["OUTAGE: no request is answered.", findings.pods.message, *sentences]
+    return leading._replace(message=" ".join(dict.fromkeys(sentences)))
+
+
+def _serving(state: ReconcileState, findings: Findings, shown: RolloutStatus | None, is_calm: bool) -> Iterator[str]:
+    stable, rollout = state.record.stable, state.record.rollout
+    if stable is None:
+        return
+    other = rollout.candidate if rollout else findings.wanted
+    name = name_of(stable, other if other and other.id != stable.id else None)
+    pods = f"{len(state.fleet.serving(stable.id))}/{len(state.fleet.rankers)} pods"
+    if shown and shown.canary:
+        yield f"{shown.name} answers {shown.canary:g}% of users, and {name} the rest on {pods}."
+    else:
+        yield f"{name} serves on {pods}."
+    if is_calm and (gone := [name for name in stable.release.bundles if name not in state.observed.bundles]):
+        yield f"ModelBundle {gone[0]} has been deleted, so its stored location and digest are used."
 
 
 def _failed_rollback(state: ReconcileState) -> list[str]:

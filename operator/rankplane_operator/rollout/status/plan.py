@@ -63,6 +63,9 @@ def _phase(resource: ExperimentPlan, plan: AdmittedPlan | None, found: PlanFindi
             return PlanPhase("Refused", "Stalled", Reason.LOAD_FAILED, message)
         reason = Reason.SUSPENDED_BY_GUARDRAIL if plan.stopped == "Guardrail" else Reason.SUSPENDED_BY_RELEASE
         return PlanPhase("Suspended", "Stalled", reason, message)
+    if found.missed:
+        message = f"After {found.missed} it is {sentence(found.awaited)} {control} Fix that, or edit the plan."
+        return PlanPhase("Loading", "Stalled", Reason.LOAD_STALLED, message)
     if not plan.experiment.active:
         return PlanPhase("Loading", "Reconciling", Reason.LOADING, f"It gets traffic once it is warm: {found.awaited}.")
     share = (spec.buckets.last - spec.buckets.first + 1) / 10

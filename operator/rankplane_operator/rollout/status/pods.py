@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from rankplane.contract.base import seconds
 from rankplane.contract.report import Stream
-from rankplane_operator.api.meta import clipped
+from rankplane_operator.api.meta import Time, clipped, timestamp
 from rankplane_operator.api.service_status import PodStatus
-from rankplane_operator.rollout.state.fleet import is_ready, release_load, set_name
+from rankplane_operator.rollout.release.pods import wanted_pods
+from rankplane_operator.rollout.state.fleet import is_ready, pod_trouble, release_load
 from rankplane_operator.rollout.state.names import sentence
 from rankplane_operator.rollout.state.observed import Pod
-from rankplane_operator.rollout.state.ordering import load_error
 from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
 from rankplane_operator.rollout.state.reconcile import ReconcileState
 from rankplane_operator.rollout.status.conditions import ConditionFact
@@ -26,20 +26,14 @@ def pod_status(state: ReconcileState, pod: Pod) -> PodStatus:
         group=pod.group or None,
         tower=pod.tower or None,
         ready=is_ready(pod),
+        version=report.version if report else None,
+        image=clipped(pod.image, 253) or None,
         stable=report.stable or None if report else None,
         candidate=load.state if load else None,
         cpus=_cpu_list(report.cpus) if report and report.cpus else None,
         pinned=bool(report and report.pinned),
-        message=clipped(_trouble(pod), 256) or None,
+        message=clipped(pod_trouble(pod), 256) or None,
     )
-
-
-def _trouble(pod: Pod) -> str:
-    if pod.refusal:
-        return pod.refusal
-    if pod.report:
-        return "" if pod.report.ready else pod.report.not_ready
-    return pod.problem or ("it does not answer the operator" if pod.ready else "it is starting")
 
 
 def _cpu_list(cpus: Sequence[int]) -> str:
@@ -50,60 +44,26 @@ def _cpu_list(cpus: Sequence[int]) -> str:
     return clipped(",".join(ranges), 253)
 
 
-def fleet_trouble(state: ReconcileState, stable: str) -> PhaseReason | None:
-    """Why the pods are not yet, or no longer, all that the spec asks for."""
-    fleet, spec = state.fleet, state.spec
-    for pod in fleet.pods:
-        if pod.refusal:
-            return PhaseReason("Degraded", Reason.POD_REFUSES, f"Pod {pod.name}: {sentence(pod.refusal)}")
-        if error := load_error(pod, stable):
-            return PhaseReason(
-                "Degraded",
-                Reason.POD_CANNOT_LOAD,
-                f"Pod {pod.name} cannot load what it should serve: {sentence(error)}",
-            )
-    wanted = {("", ""): spec.autoscaling.min_replicas if spec.autoscaling else spec.replicas}
-    wanted |= {
-        (each.name, ""): each.autoscaling.min_replicas if each.autoscaling else each.replicas for each in spec.groups
-    }
-    wanted |= {("", tower.name): tower.replicas for tower in spec.towers}
-    for (group, tower), count in wanted.items():
-        pods = [pod for pod in fleet.pods if (pod.group, pod.tower) == (group, tower)]
-        late = [pod for pod in pods if not is_ready(pod)]
-        if (ready := len(pods) - len(late)) < count:
-            why = "".join(f" Pod {pod.name}: {sentence(_trouble(pod))}" for pod in late[:1] if _trouble(pod))
-            message = f"{ready}/{count} pods of {set_name(group, tower)} are ready.{why}"
-            broken = not ready and any(pod.problem for pod in late)
-            return (
-                PhaseReason("Degraded", Reason.NO_PODS, message)
-                if broken
-                else PhaseReason("Progressing", Reason.WAITING_FOR_PODS, message)
-            )
-    if old := sum(not pod.current for pod in fleet.pods):
-        return PhaseReason(
-            "Progressing", Reason.REPLACING_PODS, f"{old}/{len(fleet.pods)} pods are still to be replaced."
-        )
-    for pod in filter(is_ready, fleet.pods):
-        if not pod.report or pod.report.stable != stable:
-            why = "has not taken the stable release yet" if pod.report else "does not answer the operator"
-            return PhaseReason("Progressing", Reason.WAITING_FOR_PODS, f"Pod {pod.name} {why}.")
-    return None if state.record.snapshot else _other_snapshot(state)
+def outage_since(state: ReconcileState, trouble: PhaseReason | None) -> Time | None:
+    """A service that is still starting, or that is scaled to nothing on purpose, has no outage."""
+    before, wanted = state.observed.service.status, wanted_pods(state.spec)
+    is_meant_to_serve = state.record.stable and any(count for (_, tower), count in wanted.items() if not tower)
+    if not is_meant_to_serve or any(map(is_ready, state.fleet.rankers)):
+        return None
+    was_serving = (serving := before.condition("Serving")) and serving.status != "False"
+    cannot_start = trouble and trouble.phase == "Degraded"
+    return before.outage_since or (timestamp(state.now) if was_serving or cannot_start else None)
 
 
-def _other_snapshot(state: ReconcileState) -> PhaseReason | None:
-    """A pod that was away during a swap checks the snapshot late, and one that was ahead must come back."""
-    wanted = state.record.items.id
-    for pod in state.fleet.rankers:
-        if (report := pod.report) and report.snapshot and report.snapshot.id != wanted:
-            if report.next_snapshot and report.next_snapshot.error:
-                cause = sentence(report.next_snapshot.error)
-                return PhaseReason(
-                    "Degraded", Reason.POD_CANNOT_LOAD, f"Pod {pod.name} still has another snapshot: {cause}"
-                )
-            return PhaseReason(
-                "Progressing", Reason.WAITING_FOR_PODS, f"Pod {pod.name} has not taken the snapshot yet."
-            )
-    return None
+def backup_facts(state: ReconcileState) -> list[ConditionFact]:
+    backup = state.observed.backup
+    if not (state.spec.backup and state.record.stable):
+        return []
+    if backup.problem:
+        return [ConditionFact("BackedUp", False, Reason.BACKUP_FAILED, f"The record is not copied: {backup.problem}")]
+    if backup.is_written:
+        return [ConditionFact("BackedUp", True, Reason.BACKUP_WRITTEN, "The record is copied to backup.uri.")]
+    return [ConditionFact("BackedUp", None, Reason.BACKUP_PENDING, "No pod has copied the record yet.")]
 
 
 def serving_fact(state: ReconcileState) -> ConditionFact:
@@ -139,7 +99,7 @@ def pinning_fact(state: ReconcileState) -> ConditionFact:
                 "CPUPinned", False, Reason.NOT_EXCLUSIVE, f"Pod {pod.name} shares CPUs {_cpu_list(report.cpus)}. {why}"
             )
     sets = "; ".join(f"{name} on {_cpu_list(report.cpus)}" for name, report in list(reports.items())[:8])
-    return ConditionFact("CPUPinned", True, Reason.EXCLUSIVE, f"Every pod has its cores to itself: {sets}.")
+    return ConditionFact("CPUPinned", True, Reason.EXCLUSIVE, f"Every pod has its CPUs to itself: {sets}.")
 
 
 def stream_facts(state: ReconcileState) -> list[ConditionFact]:

@@ -7,6 +7,8 @@ from rankplane_operator.api.meta import Time, clipped, timestamp
 from rankplane_operator.api.service_status import (
     MAX_HISTORY,
     MAX_PODS,
+    BundleSummary,
+    HistoryEntry,
     KeptRelease,
     RankServiceStatus,
     RolloutStatus,
@@ -14,31 +16,44 @@ from rankplane_operator.api.service_status import (
     StepStatus,
 )
 from rankplane_operator.rollout.release.annotations import steering_value
+from rankplane_operator.rollout.release.recovery import recovery_steering
 from rankplane_operator.rollout.release.steps import step_name, steps_of
 from rankplane_operator.rollout.state.fleet import is_ready, is_warm, release_load
 from rankplane_operator.rollout.state.names import name_of
 from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
-from rankplane_operator.rollout.state.reconcile import ReconcileState
+from rankplane_operator.rollout.state.reconcile import ReconcileState, changed
 from rankplane_operator.rollout.state.record import Rollout, StoredRelease
 from rankplane_operator.rollout.status.conditions import conditions_of, is_fresh, readiness
 from rankplane_operator.rollout.status.findings import Findings
 from rankplane_operator.rollout.status.phase import phase_of
-from rankplane_operator.rollout.status.pods import pinning_fact, pod_status, serving_fact, stream_facts
+from rankplane_operator.rollout.status.pods import (
+    backup_facts,
+    outage_since,
+    pinning_fact,
+    pod_status,
+    serving_fact,
+    stream_facts,
+)
 
 READING_SECONDS = 5
 
 
 def service_status(state: ReconcileState, findings: Findings) -> RankServiceStatus:
-    record, service = state.record, state.observed.service
+    record, service, before = state.record, state.observed.service, state.observed.service.status
     rollout = _running(state, record.rollout) if record.rollout else _rejected(state, findings)
-    leading = phase_of(state, findings, rollout)
+    outage = outage_since(state, findings.pods)
+    leading = phase_of(state, findings, rollout, is_outage=outage is not None)
     facts = [*readiness(_kstatus(leading), leading.reason, leading.message), serving_fact(state), pinning_fact(state)]
+    facts += [*stream_facts(state), *backup_facts(state)]
     main = [pod for pod in state.fleet.rankers if not pod.group]
-    return RankServiceStatus(
+    status = RankServiceStatus(
         phase=leading.phase,
+        phase_since=(before.phase == leading.phase and before.phase_since) or timestamp(state.now),
+        outage_since=outage,
         message=clipped(leading.message),
         observed_generation=service.metadata.generation,
-        conditions=conditions_of(facts + stream_facts(state), service.status, service.metadata.generation, state.now),
+        conditions=conditions_of(facts, before, service.metadata.generation, state.now),
+        operator=state.observed.operator or None,
         replicas=len(main),
         ready_replicas=sum(map(is_ready, main)),
         selector=state.observed.selector,
@@ -47,9 +62,39 @@ def service_status(state: ReconcileState, findings: Findings) -> RankServiceStat
         steering=steering_value(record),
         snapshot=_snapshot(state),
         pods=[pod_status(state, pod) for pod in state.fleet.pods[:MAX_PODS]],
-        recent=[_kept(stored, record.stable) for stored in record.recent],
-        history=[past.entry for past in record.history[:MAX_HISTORY]],
+        recent=[changed(_kept(each, record.stable), bundles=_named(each.bundles)) for each in record.recent],
+        history=_history(state, rollout),
     )
+    if not findings.doubt:
+        return status
+    # The last status may be the only witness that the service has served.
+    kept = {"stable": status.stable or before.stable, "history": before.history}
+    return changed(status, steering=recovery_steering(state), **kept)
+
+
+def _history(state: ReconcileState, rollout: RolloutStatus | None) -> list[HistoryEntry]:
+    """`kubectl describe` prints all of it, so only the newest is whole. `rankplane history` has the rest."""
+    entries = [past.entry for past in state.record.history[:MAX_HISTORY]]
+    brief = [
+        changed(each, bundles=_named(each.bundles), seconds={}, gates=[gate for gate in each.gates if _fails(gate)])
+        for each in entries
+    ]
+    if entries:
+        is_shown = rollout and rollout.attempt == entries[0].attempt
+        brief[0] = changed(entries[0], gates=brief[0].gates if is_shown else _failures_first(entries[0].gates))
+    return brief
+
+
+def _named(bundles: list[BundleSummary]) -> list[BundleSummary]:
+    return [BundleSummary(name=bundle.name, sha256=bundle.sha256) for bundle in bundles]
+
+
+def _fails(gate: GateReading) -> bool:
+    return gate.verdict == "Fail"
+
+
+def _failures_first(gates: list[GateReading]) -> list[GateReading]:
+    return sorted(gates, key=_fails, reverse=True)
 
 
 def _kstatus(leading: PhaseReason) -> Literal["Ready", "Reconciling", "Stalled"]:
@@ -103,7 +148,7 @@ def _rejected(state: ReconcileState, findings: Findings) -> RolloutStatus | None
         step=entry.step,
         steps=_steps(state, entry.step, "Stopped") if state.record.stable else [],
         started_at=entry.started_at,
-        gates=entry.gates,
+        gates=_failures_first(entry.gates),
         read_at=entry.finished_at,
     )
 

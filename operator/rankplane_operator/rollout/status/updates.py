@@ -24,6 +24,8 @@ def publication_of(state: ReconcileState, findings: Findings) -> Publication:
     service, status = state.observed.service, service_status(state, findings)
     updates: list[AnyResource] = [service.model_copy(update={"status": status})] if status != service.status else []
     events = list(service_events(service, status, findings))
+    if findings.doubt:
+        return Publication(status, updates, events)
     for plan in state.observed.plans:
         new = plan_status(state, plan, findings.plans.get(plan.name, PlanFindings()))
         if new != plan.status:

@@ -1,0 +1,124 @@
+"""A service without a record is either new, or has lost it. One that has served never starts over without gates."""
+
+from typing import NamedTuple
+
+from rankplane.contract.assignment import Assignment
+from rankplane.contract.base import seconds
+from rankplane_operator.api.meta import GROUP
+from rankplane_operator.rollout.release.pods import wanted_pods
+from rankplane_operator.rollout.release.resolve import described
+from rankplane_operator.rollout.release.target import read_target
+from rankplane_operator.rollout.state.deadlines import load_limit
+from rankplane_operator.rollout.state.fleet import is_ready, pod_trouble
+from rankplane_operator.rollout.state.names import name_of, sentence
+from rankplane_operator.rollout.state.reasons import PhaseReason, Reason
+from rankplane_operator.rollout.state.reconcile import ReconcileState
+from rankplane_operator.rollout.state.record import Record, Settings
+
+_WAITS = (Reason.RECORD_LOST, Reason.READING_BACKUP)
+_ASSIGNED_SETTINGS = Settings.model_fields.keys() & Assignment.model_fields.keys()
+
+
+class _Recovered(NamedTuple):
+    record: Record
+    source: str
+    is_whole: bool
+    """It has the history and the rejections."""
+
+
+def recover_record(state: ReconcileState) -> tuple[ReconcileState, PhaseReason | None]:
+    """Also gives why the record so far is only a guess, on which nothing may be decided."""
+    if state.observed.record is not None:
+        return state, None
+    recovered = _recovered(state)
+    if recovered:
+        # Pods may have seen later attempts and epochs than a copy has.
+        attempt = max(state.record.attempt, recovered.record.attempt)
+        state = state.resumed_from(recovered.record).with_record(attempt=attempt)
+    doubt = _unread_backup(state) or (None if recovered else _unknown_release(state))
+    if doubt and not _is_overruled(state):
+        return state, doubt
+    if recovered and (stable := recovered.record.stable):
+        rest = "" if recovered.is_whole else " History and rejections are lost, so a rejected release is tried again."
+        message = f"The record was lost, and is recovered from {recovered.source}. {name_of(stable)} stays stable."
+        state = state.with_event("Warning", Reason.RECORD_RECOVERED, message + rest)
+    return state, None
+
+
+def recovery_steering(state: ReconcileState) -> str:
+    """There is no attempt to name, so it is the time at which the wait began. No earlier command can match that."""
+    status = state.observed.service.status
+    ready = status.condition("Ready")
+    return status.steering if ready and ready.reason in _WAITS else f"{int(state.now)}/0"
+
+
+def _is_overruled(state: ReconcileState) -> bool:
+    promote = state.observed.service.metadata.annotations.get(f"{GROUP}/promote", "")
+    return promote.split()[:1] == [recovery_steering(state)]
+
+
+def _recovered(state: ReconcileState) -> _Recovered | None:
+    remains = state.observed.remains
+    copies = (remains.record, "the operator's memory"), (remains.backup, "its backup")
+    copy = next((_Recovered(record, source, True) for record, source in copies if record and record.stable), None)
+    serving = remains.assignment
+    if serving and serving.stable and not (copy and copy.record.epoch >= serving.epoch):
+        record = _serving(state, copy.record if copy else state.record, serving)
+        return copy._replace(record=record) if copy else _Recovered(record, "what the pods start from", False)
+    wanted = None if copy else read_target(state).release
+    if wanted and _served_releases(state) == {wanted.id}:
+        stable = wanted.model_copy(update={"since": state.now})
+        return _Recovered(state.with_record(stable=stable).record, "the spec, which names what served", False)
+    return copy
+
+
+def _serving(state: ReconcileState, record: Record, assignment: Assignment) -> Record:
+    """The assignment is newer than the record, so it decides what serves."""
+    assert assignment.stable is not None
+    fields = {name: getattr(assignment, name) for name in ("epoch", "items", "snapshot_attempt")}
+    fields["pins"] = record.pins | assignment.pins
+    settings = Settings(**{name: getattr(assignment, name) for name in _ASSIGNED_SETTINGS})
+    stable = record.stable
+    if stable is None or stable.id != assignment.stable.id:
+        stable = described(assignment.stable, state.observed.bundles).model_copy(update={"since": state.now})
+        recent = [each for each in record.recent if each.id != stable.id]
+        rejections = [each for each in record.rejections if each.release != stable.id]
+        fields |= {"recent": recent, "rejections": rejections, "rollout": None}
+    return record.model_copy(update=fields | {"stable": stable, "settings": settings})
+
+
+def _served_releases(state: ReconcileState) -> set[str]:
+    """By the pods' reports, or else by the last status."""
+    reported = {pod.report.stable for pod in state.fleet.pods if pod.report and pod.report.stable}
+    last = state.observed.service.status.stable
+    return reported or ({last.release} if last else set())
+
+
+def _unread_backup(state: ReconcileState) -> PhaseReason | None:
+    """Going on without it would forget its rejections, and then overwrite it."""
+    remains, way_round = state.observed.remains, f"{state.command('promote')} goes on without it."
+    if not state.spec.backup or remains.is_backup_read or remains.record:
+        return None
+    cause = remains.backup_problem or next((pod.problem for pod in state.fleet.rankers if pod.problem), "")
+    waited, limit = state.now - int(recovery_steering(state).partition("/")[0]), load_limit(state.spec.rollout)
+    if not cause and waited >= seconds(limit) and wanted_pods(state.spec)["", ""]:
+        cause = f"no pod has answered in {limit}"
+    if cause:
+        message = f"There is no record, and its backup cannot be read: {sentence(cause)} {way_round}"
+        return PhaseReason("Degraded", Reason.RECORD_LOST, message)
+    return PhaseReason("Pending", Reason.READING_BACKUP, "Waiting for a pod to look for a backup of the record.")
+
+
+def _unknown_release(state: ReconcileState) -> PhaseReason | None:
+    way_round = f"run {state.command('promote')} to take the spec's release without gates."
+    if served := _served_releases(state):
+        message = f"The record is lost, and all that is known of release {min(served)}, which served, is its id."
+        return PhaseReason("Degraded", Reason.RECORD_LOST, f"{message} Revert the spec to it, or {way_round}")
+    # Only a stored record gives a boot file an epoch. With no release in it, the first one was still loading.
+    if (boot := state.observed.remains.assignment) and boot.epoch:
+        return None
+    for pod in state.fleet.rankers:
+        if not pod.report and (is_ready(pod) or not (pod.problem or state.observed.remains.is_backup_read)):
+            message = f"The record is lost, and pod {pod.name} may know what served, but {sentence(pod_trouble(pod))}"
+            return PhaseReason("Degraded", Reason.RECORD_LOST, f"{message} Wait, or {way_round}")
+    return None

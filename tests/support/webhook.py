@@ -1,0 +1,31 @@
+"""An HTTP server that keeps the JSON that is posted to it."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.send_response(self.server.answers.pop(0) if self.server.answers else 200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+class Receiver(HTTPServer):
+    """`answers` are the statuses of its next answers. After them it answers 200."""
+
+    def __init__(self, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
+        self.url, self.bodies, self.answers = f"http://{host}:{self.server_port}", [], []
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
