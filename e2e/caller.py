@@ -15,7 +15,9 @@ options = json.loads(sys.argv[1])
 lines = Path("shop/requests.jsonl").read_text().splitlines()
 requests = [json_format.ParseDict(json.loads(line) | options["fields"], RankRequest()) for line in lines]
 credentials = options["tls"] and grpc.ssl_channel_credentials(*(text.encode() for text in options["tls"]))
-load = Load(options["targets"], requests, rate=40, deadline=60, connect_seconds=120, credentials=credentials).start()
+load = Load(
+    options["targets"], requests, rate=options["rate"], deadline=60, connect_seconds=120, credentials=credentials
+).start()
 shown, ended = 0, False
 while not ended:
     if ended := bool(select.select([sys.stdin], [], [], 0.1)[0]):

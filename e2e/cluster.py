@@ -1,6 +1,7 @@
 """The cluster as its users see it: through kubectl, helm and `kubectl rankplane`."""
 
 import json
+import os
 import subprocess
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from rankplane.contract.documents import read_documents
 from rankplane.contract.pod import REPORT_PATH
 from rankplane_cli.site.cluster import ClusterSite
 from rankplane_operator.api.service import RankService
+from tests.support.waiting import unavailable
 
 ROOT = Path(__file__).parents[1]
 CHART, EXAMPLES = ROOT / "charts/rankplane", ROOT / "examples"
@@ -46,6 +48,10 @@ def run(*command, check=True, input=None):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, input=input)
     assert done.returncode == 0 or not check, f"{command}\n{done.stdout}{done.stderr}"
     return done
+
+
+def own_address():
+    return os.environ.get("E2E_HOST") or unavailable("E2E_HOST does not say how pods reach this machine")
 
 
 def example(path, **spec):
@@ -82,8 +88,8 @@ class Cluster:
     def helm(self, *arguments):
         return run("helm", "--kube-context", self.context, "--namespace", OPERATOR_NAMESPACE, *arguments)
 
-    def install(self, *settings, chart=CHART):
-        repository, _, tag = self.image.rpartition(":")
+    def install(self, *settings, chart=CHART, image=None):
+        repository, _, tag = (image or self.image).rpartition(":")
         values = [f"--set={each}" for each in (f"image.repository={repository}", "operator.pollSeconds=1", *settings)]
         self.helm("upgrade", "--install", "rankplane", chart, f"--set-string=image.tag={tag}", *values)
         self.wait_for_operators()

@@ -4,13 +4,12 @@ The tests of a module tell one story, in order.
 """
 
 import os
-import shutil
 
 import pytest
-import yaml
 
-from e2e.cluster import CHART, NAMESPACE, OPERATOR_NAMESPACE, PATIENCE_SECONDS, Cluster
-from e2e.traffic import CALLER, caller_pod
+from e2e.cluster import NAMESPACE, OPERATOR_NAMESPACE, Cluster, own_address
+from e2e.traffic import start_caller
+from tests.support.minio import Minio
 from tests.support.waiting import unavailable
 
 
@@ -22,16 +21,15 @@ def empty():
     for name in (NAMESPACE, OPERATOR_NAMESPACE):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+    start_caller(cluster)
     yield cluster
     cluster.helm("uninstall", "rankplane", "--ignore-not-found")
     cluster.kubectl("delete", "namespace", NAMESPACE, OPERATOR_NAMESPACE, "--wait=false")
 
 
 @pytest.fixture(scope="session")
-def installed(empty, tmp_path_factory):
-    empty.install(chart=earlier_chart(tmp_path_factory.mktemp("chart")))
-    empty.apply(caller_pod(empty.image))
-    empty.kubectl("wait", "--for=condition=Ready", f"pod/{CALLER}", f"--timeout={PATIENCE_SECONDS}s")
+def installed(empty):
+    empty.install()
     return empty
 
 
@@ -41,14 +39,25 @@ def cluster(installed):
     installed.clear()
 
 
-def earlier_chart(folder):
-    """Today's with one CRD changed, so that an upgrade has something to bring up to date."""
-    chart = shutil.copytree(CHART, folder / "rankplane")
-    file = chart / "definitions/modelbundles.yaml"
-    definition = yaml.safe_load(file.read_text())
-    definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["description"] = "Earlier."
-    file.write_text(yaml.safe_dump(definition))
-    return chart
+class ReachableMinio(Minio):
+    """Listens where pods can reach it."""
+
+    @property
+    def host(self):
+        return own_address()
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with ReachableMinio(tmp_path_factory.mktemp("minio")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server
+
+
+def pytest_collection_modifyitems(items):
+    """The upgrade needs a cluster on which today's chart has never been."""
+    items.sort(key=lambda item: item.path.name != "test_upgrade.py")
 
 
 @pytest.hookimpl(wrapper=True)

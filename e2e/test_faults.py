@@ -1,7 +1,6 @@
 """Three replicas under load, with their bundles in MinIO, while one thing after another breaks."""
 
 import json
-import os
 import shutil
 
 import numpy as np
@@ -23,26 +22,9 @@ from e2e.cluster import (
 )
 from e2e.traffic import Traffic, assert_failed_only_at_a_death, bundles, failures
 from rankplane.bundles.build import build_bundle
-from tests.support.minio import SECRET_KEY, Minio
-from tests.support.waiting import unavailable
+from tests.support.minio import SECRET_KEY
 
 FATAL = 4242
-
-
-class ReachableMinio(Minio):
-    """Listens where pods can reach it."""
-
-    @property
-    def host(self):
-        return os.environ.get("E2E_HOST") or unavailable("E2E_HOST does not say how pods reach this machine")
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    with ReachableMinio(tmp_path_factory.mktemp("minio")) as server, pytest.MonkeyPatch.context() as patch:
-        for name, value in server.environment.items():
-            patch.setenv(name, value)
-        yield server
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +164,7 @@ def test_a_model_that_crashes_its_process_is_rejected_after_one_restart(fleet, t
     assert_failed_only_at_a_death([call for call in calls if "this pod is not ready" not in call.details])
 
 
-def test_an_upgrade_renews_the_crds_and_restarts_no_ranker(cluster, fleet, traffic):
+def test_new_values_for_the_chart_restart_no_ranker(cluster, fleet, traffic):
     pods, events, (earlier,) = fleet.restarts(), fleet.events(), cluster.operators()
     template = cluster.get("deployment", "fleet")["spec"]["template"]
     # A pull secret is one of the things that a new operator would write into a new pod template.
@@ -191,7 +173,6 @@ def test_an_upgrade_renews_the_crds_and_restarts_no_ranker(cluster, fleet, traff
     fleet.edit(rollout={"holdback": 6})
     fleet.wait_for_phase("Ready")
 
-    assert "Earlier." not in cluster.kubectl("get", "crd", "modelbundles.rankplane.dev", "-o", "yaml").stdout
     assert cluster.get("deployment", "fleet")["spec"]["template"] == template
     assert (fleet.restarts(), fleet.events()) == (pods, events)
     assert not failures(traffic.take())

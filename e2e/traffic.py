@@ -5,7 +5,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from e2e.cluster import PATIENCE_SECONDS
+from e2e.cluster import PATIENCE_SECONDS, until
 from rankplane_cli.load.generator import Call
 from tests.support.waiting import eventually
 
@@ -24,18 +24,27 @@ def sleeper(image, name):
     return {"name": name, "image": image, "command": command, "securityContext": RESTRICTED}
 
 
-def caller_pod(image):
-    container = sleeper(image, CALLER) | {"imagePullPolicy": "IfNotPresent", "resources": {"requests": {"cpu": "100m"}}}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": CALLER}, "spec": {"containers": [container]}}
+def start_caller(cluster, name=CALLER, dns=None):
+    """`dns` is the address of another DNS server than the cluster's."""
+    container = sleeper(cluster.image, CALLER) | {"imagePullPolicy": "IfNotPresent"}
+    spec = {"containers": [container | {"resources": {"requests": {"cpu": "100m"}}}]}
+    if dns:
+        search = {"searches": ["cluster.local"], "options": [{"name": "ndots", "value": "5"}]}
+        spec |= {"dnsPolicy": "None", "dnsConfig": {"nameservers": [dns], **search}}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+    # A namespace that is new has no service account for a moment.
+    until(lambda: cluster.apply(pod, check=False).returncode == 0, "the caller to be admitted")
+    cluster.kubectl("wait", "--for=condition=Ready", f"pod/{name}", f"--timeout={PATIENCE_SECONDS}s")
+    return name
 
 
 class Traffic:
     """`fields` replace those of every request. `tls` is the authority, the key and the certificate."""
 
-    def __init__(self, cluster, *targets, fields=None, tls=None):
-        options = json.dumps({"targets": targets, "fields": fields or {}, "tls": tls})
+    def __init__(self, cluster, *targets, fields=None, tls=None, rate=40, caller=CALLER):
+        options = json.dumps({"targets": targets, "fields": fields or {}, "tls": tls, "rate": rate})
         script = Path(__file__).with_name("caller.py").read_text()
-        self._command = cluster.command("exec", "--stdin", CALLER, "--", "python", "-c", script, options)
+        self._command = cluster.command("exec", "--stdin", caller, "--", "python", "-c", script, options)
         self._calls = []
         self._checked = 0
 
