@@ -161,4 +161,5 @@ def test_a_new_state_folder_starts_from_the_backup_and_remembers_the_rejection(u
     for part in ("records", "resources", "pods"):
         shutil.rmtree(up.state / part)
     assert up.start().wait_for_phase("RolledBack").history[0].outcome == "Aborted"
+    up.wait_for(lambda status: status.ready_replicas, "the pod to be ready")
     wait_until_served(up, "ctr-v1")

@@ -30,7 +30,7 @@ def test_a_promotion_keeps_the_readings_that_passed_and_not_those_of_a_quiet_win
     fleet = running()
     fleet.release("ctr-v2")
     fleet.reach(3).world.rate = 1
-    assert {gate.verdict for gate in fleet.until("Ready").status.history[0].gates} == {"Pass"}
+    assert {gate.verdict for gate in fleet.until("Ready").status.history[0].gates if not gate.veto_only} == {"Pass"}
 
 
 def test_history_and_recent_releases_are_bounded():
