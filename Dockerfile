@@ -11,18 +11,19 @@ ARG PIP_CERT
 ARG SSL_CERT_FILE
 
 ENV PATH=/opt/rankplane/bin:$PATH VIRTUAL_ENV=/opt/rankplane ORT_DISABLE_TELEMETRY=1 PYTHONUNBUFFERED=1
+# Where GKE mounts the GPU driver, without telling the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /app
 
 # The root file system is read-only at run time, so everything is byte-compiled here.
 # The CUDA build of ONNX Runtime takes CUDA and cuDNN as Python packages, so it needs no other base image.
-COPY pyproject.toml requirements.lock /src/
+COPY pyproject.toml requirements.lock requirements-cuda.lock /src/
 RUN export UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 UV_CONSTRAINT=/src/requirements.lock \
  && python3 -m venv /opt/rankplane \
  && pip install --quiet --no-cache-dir --disable-pip-version-check --constraint /src/requirements.lock uv \
  && uv pip install --quiet --requirements /src/pyproject.toml hatchling py-spy \
  && if [ "$DEVICE" = cuda ]; then \
-      version=$(sed -n 's/^onnxruntime==\([^ ]*\).*/\1/p' /src/requirements.lock) \
-      && uv pip uninstall onnxruntime && uv pip install --quiet "onnxruntime-gpu[cuda,cudnn]==$version"; \
+      uv pip uninstall onnxruntime && uv pip install --quiet --requirements /src/requirements-cuda.lock; \
     fi \
  && pip uninstall --quiet --yes uv
 

@@ -57,6 +57,9 @@ generate: $(VENV)/.dev ## Rewrite the protobuf modules, the CRDs and the resourc
 lock: | $(BIN)/uv ## Bring requirements.lock in line with pyproject.toml; ARGS=--upgrade takes new releases
 	printf 'uv\nhatchling\npy-spy\n' | $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate \
 		--custom-compile-command 'make lock' --output-file requirements.lock $(ARGS) pyproject.toml -
+	sed -n 's/^onnxruntime==/onnxruntime-gpu[cuda,cudnn]==/p' requirements.lock | $(BIN)/uv pip compile --quiet --no-annotate \
+		--python-version 3.12 --python-platform x86_64-manylinux_2_36 --constraint requirements.lock \
+		--custom-compile-command 'make lock' --output-file requirements-cuda.lock $(ARGS) -
 
 programs:
 	@.ci/install-programs

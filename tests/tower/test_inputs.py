@@ -1,13 +1,17 @@
+import grpc
 import numpy as np
+import onnx.parser
 import pytest
 
+from benchmarks.peers.launch import MODEL, VERSION, is_installed, run_peer
 from rankplane.columns import INTS, Layout, Ragged, RaggedSlot, Scope, Slot
-from rankplane.contract.errors import RequestError
+from rankplane.contract.errors import RequestError, UnavailableError
 from rankplane.contract.inference_pb2 import ModelInferRequest
 from rankplane.engine.models.inputs import model_feeds
 from rankplane.engine.models.remote import RemoteModel
 from rankplane.engine.models.signature import DeclaredInput, Output, Signature
 from rankplane.tower.inputs import join, read_inputs
+from tests.support.waiting import unavailable
 
 SHAPES = {"user": (None, 2), "seen_at": (None,), "seen": (None,), "tags_at": (None,), "tags": (None,)}
 SIGNATURE = Signature(
@@ -85,3 +89,16 @@ def test_a_small_call_cannot_stand_for_unlimited_rows():
     set_rows(1 << 40)(call)
     with pytest.raises(RequestError, match="the limit is"):
         read_inputs(call, SIGNATURE.inputs)
+
+
+async def test_tritons_refusal_of_ragged_inputs_comes_with_the_cure(tmp_path):
+    if not is_installed("pytriton"):
+        unavailable("pytriton is not installed: run make peers")
+    inputs = ", ".join(f"int64[{name}_rows, 2] {name}" for name in SHAPES)
+    graph = f"m ({inputs}) => (int64[rows, 2] ctr) {{ ctr = Identity(user) }}"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {graph}'), tmp_path / "model.onnx")
+    with run_peer("pytriton", tmp_path / "model.onnx", max_rows=64) as peer:
+        async with grpc.aio.insecure_channel(peer.target) as channel:
+            client = RemoteModel(lambda: channel, MODEL, VERSION, SIGNATURE, LAYOUT, broadcast=True)
+            with pytest.raises(UnavailableError, match=r"batch size does not match.* max_batch_size: 0"):
+                await client.infer(client.encode(blocks((1, 2), (7, 8), ((3,), (4, 5))), 2), 60)
