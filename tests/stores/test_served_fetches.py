@@ -147,6 +147,16 @@ def test_without_a_budget_a_lost_redis_gives_default_scores(pod, valkey):
     assert (answer.scores, answer.provenance.degradation) == ([0, 0, 0], Level.DEFAULT)
 
 
+def test_a_key_may_have_a_hash_tag_in_the_scene_and_in_redis_load(pod, valkey, tmp_path):
+    users = write_table(tmp_path / "users.parquet", "id", id=[42], spend=[100])
+    load = ["redis-load", users["uri"], "--url", valkey.url, "--key", "user:{{{id}}}:profile"]
+    assert CliRunner().invoke(app, load).exit_code == 0
+    assert valkey.client.keys() == ["user:{42}:profile"]
+    user = {"name": "user", "fetch": {"store": "profiles", "key": "user:{{{request.user_id}}}:profile"}}
+    serve(pod, [user], "item.price + user.spend", redis={"url": valkey.url})
+    assert ask(pod, "42").scores == [101, 102, 104]
+
+
 @contextmanager
 def feature_service(get, port):
     handler = grpc.unary_unary_rpc_method_handler(get, FeaturesRequest.FromString, FeaturesResponse.SerializeToString)

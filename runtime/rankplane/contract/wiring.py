@@ -4,16 +4,33 @@ import graphlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.contract.errors import InvalidError, concerning, suggestion
 from rankplane.contract.formula import Formula
 from rankplane.contract.scenes import Node, Scene
 
 BUILT_IN_SOURCES = ("request", "candidate", "item")
-KEY_FIELD = re.compile(r"\{([^{}]*)\}")
+_KEY_PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|.", re.DOTALL)
 
 
 def source_of(field: str) -> str:
     return field.partition(".")[0]
+
+
+def split_key(template: str) -> list[str]:
+    """Literal text and field names in turn, beginning and ending with text. {{ and }} each stand for one brace."""
+    pieces = [""]
+    for match in _KEY_PIECE.finditer(template):
+        if match[0] in ("{", "}"):
+            raise InvalidError(f'the key "{template}" has an unmatched brace. Write a literal one as {{{{ or }}}}.')
+        if match[1] is None:
+            pieces[-1] += match[0][0]
+        else:
+            pieces += [match[1], ""]
+    return pieces
+
+
+def key_fields(template: str) -> list[str]:
+    return split_key(template)[1::2]
 
 
 def check_scene(scene: Scene, stores: Collection[str], towers: Collection[str]) -> None:
@@ -35,7 +52,7 @@ def check_scene(scene: Scene, stores: Collection[str], towers: Collection[str]) 
 
 def declared_inputs(node: Node) -> set[str]:
     """The nodes that this one waits for, apart from those that its bundle's features read."""
-    read = {source_of(field) for field in KEY_FIELD.findall(node.fetch.key)} if node.fetch else set()
+    read = {source_of(field) for field in key_fields(node.fetch.key)} if node.fetch else set()
     return (read | set(node.after)) - set(BUILT_IN_SOURCES)
 
 
@@ -65,9 +82,9 @@ def _check_node(node: Node, names: Collection[str], stores: Collection[str], tow
         _check_known(f"{where} comes after", name, names, "nodes")
     if node.fetch:
         _check_known(f"{where} fetches from", node.fetch.store, stores, "stores")
-        if set("{}") & set(KEY_FIELD.sub("", node.fetch.key)):
-            raise InvalidError(f'{where} has an unmatched brace in its key "{node.fetch.key}"')
-        check_fields(f"the key of {where}", KEY_FIELD.findall(node.fetch.key), names)
+        with concerning(where):
+            fields = key_fields(node.fetch.key)
+        check_fields(f"the key of {where}", fields, names)
     if model := node.model:
         if any(use and (use.bundle is None) == (use.selector is None) for use in (model, model.light)):
             raise InvalidError(f"{where} needs exactly one of bundle and selector for each model")

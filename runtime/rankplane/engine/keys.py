@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rankplane.contract.errors import RequestError
-from rankplane.contract.wiring import KEY_FIELD
+from rankplane.contract.wiring import split_key
 
 
 class KeyTemplate:
     def __init__(self, text: str) -> None:
-        pieces = KEY_FIELD.split(text)
+        pieces = split_key(text)
         self._literals: list[str] = pieces[::2]
         self.fields: list[tuple[str, str]] = [
             (field.partition(".")[0], field.partition(".")[2]) for field in pieces[1::2]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rankplane.contract.errors import InvalidError
-from rankplane.contract.wiring import KEY_FIELD
+from rankplane.contract.wiring import split_key
 from rankplane.stores.parquet import ParquetSource
 from rankplane.stores.redis_client import RedisClient
 from rankplane.stores.redis_link import Command
@@ -24,9 +24,9 @@ class RedisLoad:
 
     def __init__(self, source: ParquetSource, key: str, columns: Sequence[str], as_json: bool, ttl_ms: int) -> None:
         self._source, self._as_json, self._ttl_ms = source, as_json, ttl_ms
-        self._pieces = KEY_FIELD.split(key)
+        self._pieces = split_key(key)
         key_columns = self._pieces[1::2]
-        if not key_columns or set("{}") & set(KEY_FIELD.sub("", key)):
+        if not key_columns:
             raise InvalidError(f'The key "{key}" must name a column in braces, as in "user:{{user_id}}".')
         for name in key_columns:
             check_key_type(source, name)

@@ -20,7 +20,7 @@ from rankplane.contract.formula import Formula
 from rankplane.contract.release import Release
 from rankplane.contract.report import BundleFacts
 from rankplane.contract.scenes import CalibratedBundle, ModelNode, Node, Scene
-from rankplane.contract.wiring import KEY_FIELD, check_fields, check_scene, declared_inputs, in_order, source_of
+from rankplane.contract.wiring import check_fields, check_scene, declared_inputs, in_order, key_fields, source_of
 from rankplane.engine.models.signature import Signature
 
 
@@ -99,7 +99,7 @@ class Blueprint:
 
     def _fields_read(self, node: Node) -> set[str]:
         if node.fetch:
-            return set(KEY_FIELD.findall(node.fetch.key))
+            return set(key_fields(node.fetch.key))
         fields: set[str] = set()
         for use in (node.model, node.model.light) if node.model else ():
             if use and use.bundle:
