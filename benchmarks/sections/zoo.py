@@ -60,6 +60,7 @@ def small(bench: Bench) -> None:
 def zoo(bench: Bench) -> None:
     """Public trainers' models against the last release"""
     compared: dict[str, _Comparison] = {}
+    left_out = []
     for family in _families(bench):
         requests, earlier = family.requests(CANDIDATES), last_release()
         with _pod(bench, CURRENT) as now, _pod(bench, earlier) as then:
@@ -68,9 +69,11 @@ def zoo(bench: Bench) -> None:
                     release = _serve_as_before(family, model, earlier, then, requests)
                 except RankplaneError as error:
                     print(f"  {model.name} does not serve at {LAST_RELEASE}: {str(error).splitlines()[0][:120]}")
+                    left_out.append(f"`{model.name}`")
                     continue
                 now.serve(items=family.items, stable=release)
                 compared[model.name] = _compare(bench, model.name, now, then, requests)
+    bench.record("Models that the last release does not serve", len(left_out), note=", ".join(left_out))
     if not compared:
         raise InvalidError(f"no model in {bench.settings.zoo} serves at {LAST_RELEASE}.")
     slowest = max(compared, key=lambda name: compared[name].ratio)
