@@ -11,8 +11,7 @@ import onnxruntime
 import pytest
 
 from rankplane.columns import INTS, Layout, Scope, Slot
-from rankplane.compiler.models.exported import model_files
-from rankplane.compiler.models.normalise import read_signature
+from rankplane.compiler.models.normalise import model_files, read_signature
 from rankplane.compiler.models.prepare import prepare_model
 from rankplane.compiler.models.whole import open_whole
 from rankplane.contract.errors import InvalidError

@@ -175,7 +175,9 @@ def test_a_split_that_changes_the_scores_is_not_used(prepared, tmp_path, monkeyp
 def test_a_model_that_defeats_the_splitter_still_runs(prepared, tmp_path, monkeypatch):
     monkeypatch.setitem(RULES, "Relu", lambda call: [][0])
     result = prepared(deepfm(tmp_path))
-    assert result.report.lines()[-1] == "Splitting failed: list index out of range"
+    assert result.report.lines()[-1].startswith(
+        "It could not be split, because the splitter cannot follow how its Relu"
+    )
     assert_same_scores(result)
 
 

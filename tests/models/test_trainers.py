@@ -9,10 +9,11 @@ from rankplane.columns import FLOATS, Sample, Scope
 from rankplane.compiler.models.whole import open_whole
 from rankplane.engine.models.inputs import select_rows
 from tests.support.graphs import run_exported
+from tests.support.pages import ROOT
 
 EXPORTERS = ("traced", "dynamo")
 NETWORKS = [f"{kind}-{exporter}" for kind in ("deepfm", "pnn", "dcn", "din") for exporter in EXPORTERS]
-NETWORKS += ["wide-deep-tf2onnx", "din-tf2onnx", "towers-tf2onnx", "bags-traced"]
+NETWORKS += ["wide-deep-tf2onnx", "din-tf2onnx", "towers-tf2onnx", "bags-traced", "bags-dynamo"]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -81,3 +82,12 @@ def test_a_classifier_gives_its_trainers_own_probabilities(prepared, exports, na
             scope: {FLOATS: np.tile(row[turn::3], (1 if turn == 0 else 2, 1))} for turn, scope in enumerate(Scope)
         }
         np.testing.assert_allclose(result.model.score(Sample(2, blocks))[0], [expected] * 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["xgboost-ranker", "lightgbm-ranker", "catboost-ranker"])
+def test_the_documented_recipe_for_a_ranker_keeps_its_trainers_scores(exports, name):
+    recorded = json.loads((exports / name / "predictions.json").read_text())
+    assert recorded["recipe"] in (ROOT / "docs/models.md").read_text(), "run fixtures/export_rankers.py again"
+    model = open_whole(exports / name)
+    (scores,) = model.run({"features": np.array(recorded["rows"], np.float32)}).values()
+    np.testing.assert_allclose(scores.ravel(), recorded["scores"], atol=1e-6)

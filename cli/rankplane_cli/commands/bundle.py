@@ -1,6 +1,5 @@
 """`rankplane bundle`: model folders into bundles."""
 
-import sys
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +13,7 @@ def _option(panel: str, metavar: str | None, meaning: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=meaning, rich_help_panel=panel, show_default=False)
 
 
-_FACTS, _CHECKS, _QUANTISING = "Facts to record", "Checks and warm-up", "Quantising"
+_FACTS, _CHECKS, _QUANTISING, _ROWS = "Facts to record", "Checks and warm-up", "Quantising", "Your own rows"
 
 
 @app.callback()
@@ -32,39 +31,58 @@ def build(
     trained_at: Annotated[str | None, _option(_FACTS, "TIME", "ISO 8601. UTC unless it names a zone.")] = None,
     label: Annotated[list[str] | None, _option(_FACTS, "KEY=VALUE", "A label, for selectors. Repeatable.")] = None,
     items: Annotated[str | None, _option(_CHECKS, "URI", "Check the features against this item table.")] = None,
-    item_key: Annotated[str | None, _option(_CHECKS, "COLUMN", "Its key, if --data has to look items up.")] = None,
+    item_key: Annotated[str | None, _option(_CHECKS, "COLUMN", "Its key, to try the model on real items.")] = None,
+    users: Annotated[str | None, _option(_CHECKS, "URI", "The same for the table of the node `user`.")] = None,
+    user_key: Annotated[str | None, _option(_CHECKS, "COLUMN", "Its key, which a request's user_id picks.")] = None,
     per_candidate: Annotated[
         list[str] | None, _option(_CHECKS, "NODE", "A node with a value for each candidate. Repeatable.")
     ] = None,
     warmup_from: Annotated[str | None, _option(_CHECKS, "URI", "Take warm-up requests from this dump.")] = None,
     int8: Annotated[bool, _option(_QUANTISING, None, "Static int8 dense layers. Needs --data.", "--int8")] = False,
     fp16_tables: Annotated[bool, _option(_QUANTISING, None, "Embedding tables in fp16.", "--fp16-tables")] = False,
-    data: Annotated[str | None, _option(_QUANTISING, "URI", "Parquet rows, as `rankplane features` takes.")] = None,
-    outcome: Annotated[str | None, _option(_QUANTISING, "COLUMN", "Their 0 or 1 labels, to report AUC.")] = None,
+    data: Annotated[str | None, _option(_ROWS, "URI", "Parquet rows, as `rankplane features` takes.")] = None,
+    outcome: Annotated[str | None, _option(_ROWS, "COLUMN", "Their 0 or 1 labels, to report AUC.")] = None,
+    predictions: Annotated[
+        list[str] | None,
+        _option(_ROWS, "[OUTPUT=]COLUMN", "The trainer's own scores for them. A difference is refused. Repeatable."),
+    ] = None,
+    tolerance: Annotated[float, _option(_ROWS, "NUMBER", "The difference to accept: 1e-4 unless given.")] = 1e-4,
 ) -> None:
     """Check a model folder, write it as a bundle, and print its ModelBundle."""
-    from rankplane.bundles.build import build_bundle
-    from rankplane.bundles.resource import as_yaml
+    from rankplane_cli.isolation import run_isolated
 
-    built = build_bundle(
+    if not tolerance >= 0:
+        raise typer.BadParameter("it must be 0 or more.", param_hint="--tolerance")
+    resource = run_isolated(
+        _build,
         folder,
         name,
         out,
-        say=lambda line: print(line, file=sys.stderr),
         version=version,
         metrics={key: _number(value) for key, value in _pairs(metric, "--metric").items()},
         trained_at=_time(trained_at) if trained_at else None,
         labels=_pairs(label, "--label"),
         items=items,
         item_key=item_key,
+        users=users,
+        user_key=user_key,
         per_candidate=per_candidate or (),
         warmup_from=warmup_from,
         int8=int8,
         fp16_tables=fp16_tables,
         data=data,
         outcome=outcome,
+        predictions={output: column for output, _, column in (text.rpartition("=") for text in predictions or ())},
+        tolerance=tolerance,
     )
-    print(as_yaml(built.resource), end="")
+    print(resource, end="")
+
+
+def _build(folder: Path, name: str, out: str, **options: Any) -> str:
+    from rankplane.bundles.build import build_bundle
+    from rankplane.bundles.resource import as_yaml
+
+    return as_yaml(build_bundle(folder, name, out, screen=True, **options).resource)
 
 
 def _pairs(texts: list[str] | None, option: str) -> dict[str, str]:

@@ -1,6 +1,6 @@
-"""Scores a model on the user's own rows, to say what quantising did to it."""
+"""Scores a model on the user's own rows, to compare it with its trainer and to say what quantising did to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class Rows(NamedTuple):
     samples: Sequence[Sample]
     outcomes: Array | None = None
     """1 or 0 for each row, for the model's first output."""
+    predictions: Mapping[str, Array] = {}
+    """The trainer's own, by output."""
 
 
 class Quality(NamedTuple):
@@ -30,12 +32,14 @@ class Quality(NamedTuple):
     """The mean score over the outcome rate."""
 
 
-def read_rows(source: ParquetSource, inputs: OfflineInputs, outcome: str | None) -> Rows:
-    """The first MAX_ROWS."""
+def read_rows(source: ParquetSource, inputs: OfflineInputs, outcome: str | None, predicted: Mapping[str, str]) -> Rows:
+    """The first MAX_ROWS. `predicted` names a column for some outputs."""
     if not source.rows:
         raise InvalidError(f"{source.name} has no rows.")
     if outcome:
         source.require(outcome, "the outcome")
+    for column in predicted.values():
+        source.require(column, "the trainer's predictions")
     batches, room = [], MAX_ROWS
     for batch in source.batches():
         batches.append(batch.slice(0, room))
@@ -43,12 +47,21 @@ def read_rows(source: ParquetSource, inputs: OfflineInputs, outcome: str | None)
             break
     table = pa.Table.from_batches(batches)
     samples = [inputs.sample(batch) for batch in table.to_batches(_SAMPLE_ROWS) if batch.num_rows]
+    predictions = {output: _predictions(table, column, source.name) for output, column in predicted.items()}
     if not outcome:
-        return Rows(inputs.layout, samples)
+        return Rows(inputs.layout, samples, None, predictions)
     outcomes = table.column(outcome).to_pylist()
     if not all(each in (0, 1) for each in outcomes) or len(set(outcomes)) < 2:
         raise InvalidError(f'{source.name}: the outcome "{outcome}" must hold both 0 and 1, and nothing else.')
-    return Rows(inputs.layout, samples, np.array(outcomes, bool))
+    return Rows(inputs.layout, samples, np.array(outcomes, bool), predictions)
+
+
+def _predictions(table: pa.Table, name: str, label: str) -> Array:
+    column = table.column(name)
+    numbers = column.to_numpy().astype(np.float64) if column.type in (pa.float32(), pa.float64(), pa.int64()) else None
+    if numbers is None or not np.isfinite(numbers).all():
+        raise InvalidError(f'{label}: the predictions "{name}" must be a finite number in every row.')
+    return numbers
 
 
 def score_rows(folder: Path, rows: Rows) -> dict[str, Array]:
@@ -69,8 +82,8 @@ def quality(scores: Array, outcomes: Array) -> Quality:
     return Quality(auc(scores, outcomes), float(scores.mean(dtype=np.float64) / outcomes.mean()))
 
 
-def describe_effect(exported: Path, quantised: Path | None, rows: Rows) -> list[str]:
-    before = score_rows(exported, rows)
+def describe_effect(before: Mapping[str, Array], quantised: Path | None, rows: Rows) -> list[str]:
+    """`before` are the exported model's scores."""
     after = score_rows(quantised, rows) if quantised else {}
     lines = []
     for name, scores in after.items():

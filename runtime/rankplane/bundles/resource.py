@@ -44,3 +44,9 @@ def model_bundle(ref: BundleRef, manifest: Manifest, labels: Mapping[str, str]) 
 def as_yaml(resource: Mapping[str, Any]) -> str:
     """It opens with a separator, so that several can be appended to one file."""
     return yaml.dump(resource, Dumper=_Dumper, sort_keys=False, explicit_start=True)
+
+
+def as_terse_yaml(content: Mapping[str, Any], on_one_line: bool = False) -> str:
+    """As people write it, with the innermost mappings in braces."""
+    style = True if on_one_line else None
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, default_flow_style=style, width=1 << 20)

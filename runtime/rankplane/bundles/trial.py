@@ -1,45 +1,115 @@
-"""Checks a model folder as a pod will, but with made-up values, since there is no service around it yet."""
+"""Runs a model folder as a pod will, before there is a service around it."""
 
+import math
 import tempfile
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
-from rankplane.columns import Scope
+from rankplane.bundles.feature_checks import OWN_SCOPES, checked_plan
+from rankplane.bundles.tables import USER_NODE, Tables
+from rankplane.bundles.trial_requests import TrialRequest, made_up_requests, recorded_requests
+from rankplane.bundles.warmup import WARMUP_FILE
+from rankplane.columns import Layout, Sample
 from rankplane.compiler.features.file import FeatureFile
-from rankplane.compiler.features.plan import FeaturePlan, Source, compile_plan
+from rankplane.compiler.features.plan import FeaturePlan
+from rankplane.compiler.models.crashes import find_crashes
+from rankplane.compiler.models.embedding import EmbeddingError, possible_embeddings
+from rankplane.compiler.models.exported import MODEL_FILE
+from rankplane.compiler.models.normalise import normalise
 from rankplane.compiler.models.prepare import prepare_model
-from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.compiler.models.topology import attributes
+from rankplane.contract.errors import InvalidError
+from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.engine.models.local import LocalModel
-from rankplane.engine.models.signature import Signature
+from rankplane.engine.models.signature import SETTINGS_FILE, Signature
 
-_SAMPLE_ROWS = (7, 16, 1)
-_OWN_SCOPES = {"request": Scope.REQUEST, "item": Scope.ITEM, "candidate": Scope.CANDIDATE}
-
-
-def plan_without_service(
-    features: FeatureFile, signature: Signature, items: pa.Schema | None = None, per_candidate: Collection[str] = ()
-) -> FeaturePlan:
-    """Only the scene says whether a node answers once a request or once a candidate, so the first is assumed."""
-    nodes = {field.partition(".")[0] for field in features.fields_read(features.by_name)} - _OWN_SCOPES.keys()
-    for unread in sorted(set(per_candidate) - nodes):
-        raise InvalidError(f'--per-candidate: no feature reads a node "{unread}".{suggestion(unread, nodes)}')
-    scopes = {node: Scope.CANDIDATE if node in per_candidate else Scope.REQUEST for node in nodes} | _OWN_SCOPES
-    sources = {name: Source(scope, items if name == "item" else None) for name, scope in scopes.items()}
-    return compile_plan(features, signature.inputs, sources)
+_TABLE_OPTIONS = {"item": "--items with --item-key", USER_NODE: "--users with --user-key"}
+_KEEP_IT_AWAY = (
+    "Such a request would kill a pod. Keep those values from the model, as a `default` in features.yaml does for a "
+    "missing or empty field, or change the model and export it again."
+)
 
 
-def try_model(folder: Path, plan: FeaturePlan) -> list[str]:
-    """Splits and runs the model, and says what came of it. Raises InvalidError if it cannot run."""
-    samples = [plan.example_sample(rows, seed) for seed, rows in enumerate(_SAMPLE_ROWS)]
+def plan_without_service(features: FeatureFile, signature: Signature) -> FeaturePlan:
+    return checked_plan(features, signature.inputs, {})
+
+
+def choose_samples(
+    folder: Path, plan: FeaturePlan, tables: Tables, recorded: Sequence[RankRequest], screen: bool
+) -> tuple[list[Sample], list[str]]:
+    """Recorded requests if any is usable, and else made-up ones, with lines for the report.
+
+    `screen` first runs each in a fork, so that a crash is explained instead of suffered.
+    """
+    usable, skipped = recorded_requests(plan, tables, recorded)
+    lines = [f"Warning: {len(skipped)} recorded requests cannot be used, such as {skipped[0]}."] if skipped else []
+    requests = [*usable, *made_up_requests(plan, tables)]
+    crashes = dict(find_crashes(folder, plan.layout, [each.sample for each in requests])) if screen else {}
+    chosen = [each.sample for place, each in enumerate(usable or requests) if place not in crashes]
+    if crashes:
+        place = min(crashes, key=lambda place: bool(requests[place].made_up))
+        message = _describe_crash(requests[place], crashes[place], has_recorded=bool(usable))
+        if not (usable and chosen) or (place < len(usable) and not requests[place].made_up):
+            raise InvalidError(message)
+        lines.append(f"Warning: {message}")
+    lines.append(f"Tried on {len(chosen)} {'recorded' if usable else 'made-up'} request{'s' * (len(chosen) > 1)}.")
+    return chosen, lines
+
+
+def screen_rows(folder: Path, layout: Layout, samples: Sequence[Sample]) -> None:
+    for place, crash in find_crashes(folder, layout, samples):
+        first = sum(each.rows for each in samples[:place]) + 1
+        label = f"rows {first:,} to {first + samples[place].rows - 1:,} of --data"
+        raise InvalidError(_describe_crash(TrialRequest(label, samples[place], ()), crash, has_recorded=True))
+
+
+def _describe_crash(request: TrialRequest, crash: str, has_recorded: bool) -> str:
+    message = f"{MODEL_FILE} crashes ONNX Runtime on {request.label}: {crash}. {_KEEP_IT_AWAY}"
+    if not request.made_up:
+        return message
+    remedies = [_TABLE_OPTIONS[source] for source in request.made_up if source in _TABLE_OPTIONS]
+    remedies += [] if has_recorded else [f"recorded requests in {WARMUP_FILE}"]
+    remedy = f" To try real ones, give {'; '.join(remedies)}." if remedies else ""
+    return f"{message} The fields of {', '.join(request.made_up)} were made up.{remedy}"
+
+
+def try_model(folder: Path, plan: FeaturePlan, samples: Sequence[Sample]) -> list[str]:
+    """Splits and runs the model, and says what came of it. Raises InvalidError if it cannot serve."""
     with tempfile.TemporaryDirectory(prefix="rankplane-") as prepared:
-        lines = prepare_model(folder, plan.layout, samples, Path(prepared)).lines()
+        try:
+            lines = prepare_model(folder, plan.layout, samples, Path(prepared)).lines()
+        except EmbeddingError as error:
+            raise InvalidError(f"{error}{embedding_advice(folder, plan.layout, samples[0])}") from None
         model = LocalModel(Path(prepared))
-        finite = all(np.isfinite(scores).all() for sample in samples for scores in model.score(sample))
-    if nodes := sorted(plan.fields.keys() - _OWN_SCOPES.keys()):
+        outputs = [np.concatenate(each) for each in zip(*map(model.score, samples), strict=True)]
+    for name, scores in zip(model.outputs, outputs, strict=True):
+        if np.isnan(scores).all():
+            raise InvalidError(f'{MODEL_FILE}: "{name}" is NaN for every candidate. {_cause_of_nan(folder)}')
+    source = normalise(folder)
+    if not source.signature.embedding and (found := possible_embeddings(source, plan.layout, samples[0], True)):
+        lines.append(f"For the Embedding call, `embedding` in {SETTINGS_FILE} could name {' or '.join(found)}.")
+    if nodes := sorted(plan.fields.keys() - OWN_SCOPES.keys()):
         lines.append(f"The scene needs these nodes: {', '.join(nodes)}.")
-    if not finite:
-        lines.append("Warning: on made-up values some scores are not finite. Pods refuse that on real values.")
+    if not all(np.isfinite(scores).all() for scores in outputs):
+        lines.append("Warning: some scores are not finite. In a pod, such a candidate gets the default score.")
     return lines
+
+
+def embedding_advice(folder: Path, layout: Layout, sample: Sample) -> str:
+    found = possible_embeddings(normalise(folder, with_embedding=False), layout, sample, two_towers_only=False)
+    return f" The embedding could be {' or '.join(found)}." if found else " No vector depends on the request alone."
+
+
+def _cause_of_nan(folder: Path) -> str:
+    for node in normalise(folder).model.graph.node:
+        if node.op_type.startswith("TreeEnsemble") and any(map(math.isnan, attributes(node).get("base_values", ()))):
+            return (
+                "Its converter wrote NaN as the trees' base value, which onnxmltools does when it takes an XGBoost "
+                "ranker for a classifier. Export it as a regressor: docs/models.md has the recipe."
+            )
+    return (
+        "Look for NaN in its weights, a division by the length of an empty list, or a missing field that reaches it as "
+        "NaN and needs a `default` in features.yaml."
+    )

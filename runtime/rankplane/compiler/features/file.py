@@ -105,7 +105,7 @@ def read_features(path: Path) -> FeatureFile:
         refuse_misread(path.read_bytes(), path.name, _expected_at)
     content = documents[0]
     if isinstance(content.get("features"), list):
-        content["features"] = [_read_feature(each, number, path) for number, each in enumerate(content["features"], 1)]
+        content["features"] = [read_feature(each, number, path) for number, each in enumerate(content["features"], 1)]
     return validate(FeatureFile, content, path.name)
 
 
@@ -121,7 +121,7 @@ def _expected_at(key: str, siblings: Mapping[str, str]) -> Expected:
     return "either" if key == "default" else "text" if key in ("values", "version") else "number"
 
 
-def _read_feature(content: Any, number: int, path: Path) -> Any:
+def read_feature(content: Any, number: int, path: Path) -> Any:
     """Each is checked by itself, so that a message gives the feature's name and not its position."""
     if not isinstance(content, dict):
         raise InvalidError(f"{path.name}: feature {number} should be a mapping with name, op and input")

@@ -127,11 +127,17 @@ class FeaturePlan:
 
     def example_sample(self, rows: int, seed: int = 0) -> Sample:
         """Model inputs from made-up values alone, for a trial run where there is no snapshot."""
-        values = self.example_values(rows, seed)
+        return self.sample(self.example_values(rows, seed), rows)
+
+    def sample(self, values: Mapping[str, Mapping[str, Any]], rows: int, catalogue: Any = None) -> Sample:
+        """From fields shaped as `example_values` gives them. Sequences read `catalogue`, an ItemReader."""
         types = {field.name: type_.arrow() for field, type_ in self._example_types.items() if field.source == "item"}
-        columns = {name: pa.array(column, types[name]) for name, column in values.get("item", {}).items()}
+        columns = {
+            name: column if isinstance(column, pa.Array) else pa.array(column, types[name])
+            for name, column in values.get("item", {}).items()
+        }
         items = pa.record_batch(columns)
-        request = self.run_request(values, None)
+        request = self.run_request(values, catalogue)
         operands = self.item_operands.compute(items) if self.item_operands else {}
         blocks = {
             Scope.REQUEST: request.block,

@@ -18,6 +18,14 @@ def fixed_batch_error(cause: str) -> InvalidError:
     )
 
 
+def open_sizes_of_zero(graph: GraphProto) -> None:
+    """Some converters write an open size as 0 or -1, and ONNX Runtime would insist on exactly 0."""
+    for given in graph.input:
+        for size in given.type.tensor_type.shape.dim:
+            if size.HasField("dim_value") and size.dim_value <= 0:
+                size.ClearField("dim_value")
+
+
 def has_batch_of_one(graph: GraphProto) -> bool:
     return any(each.type.tensor_type.shape.dim[0].dim_value == 1 for each in graph.input)
 

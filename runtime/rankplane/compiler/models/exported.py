@@ -33,10 +33,10 @@ class Extent(NamedTuple):
     length: int
 
 
-def read_export(folder: Path) -> ModelProto:
+def read_export(folder: Path, name: str = MODEL_FILE) -> ModelProto:
     """Refuses a model that would read outside its folder or run code of its own."""
-    model = _read_model(folder)
-    _refuse_custom_operators(model)
+    model = _read_model(folder, name)
+    _refuse_custom_operators(model, name)
     for tensor in model.graph.initializer:
         if is_external(tensor) and _checked_extent(folder, tensor).length < INLINE_BYTES:
             _inline(folder, tensor)
@@ -48,11 +48,11 @@ def read_export(folder: Path) -> ModelProto:
     return model
 
 
-def model_files(folder: Path) -> list[str]:
-    """model.onnx and the external data that it names, relative to the folder."""
-    tensors = (each for each in _messages_in(_read_model(folder)) if isinstance(each, TensorProto))
+def export_files(folder: Path, name: str = MODEL_FILE) -> list[str]:
+    """The export and the external data that it names, relative to the folder."""
+    tensors = (each for each in _messages_in(_read_model(folder, name)) if isinstance(each, TensorProto))
     locations = [_checked_extent(folder, tensor).location for tensor in tensors if is_external(tensor)]
-    return list(dict.fromkeys(str(PurePosixPath(location)) for location in (MODEL_FILE, *locations)))
+    return list(dict.fromkeys(str(PurePosixPath(location)) for location in (name, *locations)))
 
 
 def is_external(tensor: TensorProto) -> bool:
@@ -120,14 +120,14 @@ def _file_within(folder: Path, location: str) -> Path:
     return folder / relative
 
 
-def _refuse_custom_operators(model: ModelProto) -> None:
+def _refuse_custom_operators(model: ModelProto, name: str) -> None:
     functions = {(function.domain, function.name) for function in model.functions}
     for holder in (*model.graph.node, *model.functions):
         for node in (nested for nested in _messages_in(holder) if isinstance(nested, onnx.NodeProto)):
             known = node.domain in _BUILT_IN_DOMAINS or (node.domain, node.op_type) in functions
             if not known or node.op_type == "EPContext":  # EPContext carries compiled code
                 raise InvalidError(
-                    f"{MODEL_FILE} uses the custom operator {node.domain}::{node.op_type}, and a bundle's own code "
+                    f"{name} uses the custom operator {node.domain}::{node.op_type}, and a bundle's own code "
                     "is never run. Export the model with standard ONNX operators."
                 )
 
@@ -147,22 +147,22 @@ class _Field(NamedTuple):
     end: int
 
 
-def _read_model(folder: Path) -> ModelProto:
-    path = _file_within(folder, MODEL_FILE)
+def _read_model(folder: Path, name: str) -> ModelProto:
+    path = _file_within(folder, name)
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return _parse_model(content)
+            return _parse_model(content, name)
     except (DecodeError, ValueError):
-        raise InvalidError(f"{MODEL_FILE} is truncated or is not an ONNX model. Export or copy it again.") from None
+        raise InvalidError(f"{name} is truncated or is not an ONNX model. Export or copy it again.") from None
 
 
-def _parse_model(content: mmap.mmap) -> ModelProto:
+def _parse_model(content: mmap.mmap, name: str) -> ModelProto:
     model = ModelProto()
     for field in _merge_all_but(ModelProto.GRAPH_FIELD_NUMBER, model, content, 0, len(content)):
         for stored in _merge_all_but(GraphProto.INITIALIZER_FIELD_NUMBER, model.graph, content, field.body, field.end):
             tensor = model.graph.initializer.add()
             for raw in _merge_all_but(TensorProto.RAW_DATA_FIELD_NUMBER, tensor, content, stored.body, stored.end):
-                refer(tensor, Extent(MODEL_FILE, raw.body, raw.end - raw.body))
+                refer(tensor, Extent(name, raw.body, raw.end - raw.body))
     if not model.graph.output or not model.opset_import:
         raise DecodeError
     for described, held in (field for message in _messages_in(model) for field in message.ListFields()):

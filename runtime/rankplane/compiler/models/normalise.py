@@ -1,5 +1,6 @@
 """Turns a trainer's export into the one form that the rest works on: any number of rows in, plain tensors out."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,16 +8,27 @@ import numpy as np
 import onnx.inliner
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
-from rankplane.compiler.models.batches import fixed_batch_error, has_batch_of_one, lift_batch_of_one, pin_squeezes
-from rankplane.compiler.models.exported import MODEL_FILE, read_export
+from rankplane.columns import ModelInput
+from rankplane.compiler.models.batches import (
+    fixed_batch_error,
+    has_batch_of_one,
+    lift_batch_of_one,
+    open_sizes_of_zero,
+    pin_squeezes,
+)
+from rankplane.compiler.models.exported import MODEL_FILE, export_files, read_export
 from rankplane.compiler.models.streamed import streaming_table, take_out
-from rankplane.compiler.models.topology import extract, tensor_names
+from rankplane.compiler.models.topology import declared_width, extract, tensor_names
+from rankplane.compiler.models.two_towers import LONE_TOWER_ADVICE, USER_VECTOR, join_towers
 from rankplane.contract.documents import read_model
 from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.contract.problems import Problems
 from rankplane.engine.models.signature import SETTINGS_FILE, DeclaredInput, Output, Settings, Signature
 
 _WEIGHTS_APART_FROM_INPUTS = 4  # the first IR version in which a weight need not be listed as an input
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+NARROWEST_VECTOR = 8
+"""A narrower output is taken for several scores."""
+SCORE_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 
 
 @dataclass(frozen=True)
@@ -31,19 +43,21 @@ class Normalised:
     """For an export with a fixed batch of 1: the model before that was lifted, to check the result against."""
 
 
-def normalise(folder: Path) -> Normalised:
-    model = read_plain(folder)
-    path = folder / SETTINGS_FILE
-    if path.is_symlink():
-        raise InvalidError(f"{SETTINGS_FILE} is a link. Put the file itself in the model folder.")
-    settings = read_model(Settings, path) if path.exists() else Settings()
-    graph = model.graph
-    outputs = settings.outputs or _default_outputs(graph, settings)
-    wanted = [output.source for output in outputs] + ([settings.embedding] if settings.embedding else [])
-    _require_tensors(graph, wanted)
+def normalise(folder: Path, with_embedding: bool = True) -> Normalised:
+    settings = read_settings(folder)
+    model = read_joined(folder, settings)
+    outputs = settings.outputs or _default_outputs(model.graph, settings)
+    embedding = settings.embedding if with_embedding else ""
+    wanted = [output.source for output in outputs] + ([embedding] if embedding else [])
+    problems, declared = Problems(), []
+    _note_missing_tensors(model.graph, wanted, problems)
     model = extract(model, wanted)
-    _refuse_training_mode(model.graph)
-    declared = [_declare(each) for each in model.graph.input]
+    with problems.noting():
+        _refuse_training_mode(model.graph)
+    for given in model.graph.input:
+        with problems.noting():
+            declared.append(_declare(given))
+    problems.raise_any()
     if not declared:
         raise InvalidError(f"{MODEL_FILE}: the outputs depend on no input")
     one_row = has_batch_of_one(model.graph)
@@ -52,7 +66,7 @@ def normalise(folder: Path) -> Normalised:
     signature = Signature(
         declared=declared,
         scores=outputs,
-        embedding=settings.embedding,
+        embedding=embedding,
         streaming={name: table.dims[1] for name, table in tables.items()},
         streamed=streamed,
     )
@@ -68,9 +82,48 @@ def read_signature(folder: Path) -> Signature:
     return normalise(folder).signature
 
 
-def read_plain(folder: Path) -> ModelProto:
+def read_inputs(folder: Path) -> list[ModelInput]:
+    """Those that any of the export's outputs needs, whatever model.yaml says of the outputs."""
+    model = read_plain(folder)
+    with suppress(InvalidError):
+        model = read_joined(folder, read_settings(folder))
+    return used_inputs(model)
+
+
+def used_inputs(model: ModelProto) -> list[ModelInput]:
+    problems, inputs = Problems(), []
+    for given in extract(model, [each.name for each in model.graph.output]).graph.input:
+        with problems.noting():
+            declared = _declare(given)
+            inputs.append(ModelInput(declared.name, np.dtype(declared.dtype), declared.shape))
+    problems.raise_any()
+    return inputs
+
+
+def read_settings(folder: Path) -> Settings:
+    path = folder / SETTINGS_FILE
+    if path.is_symlink():
+        raise InvalidError(f"{SETTINGS_FILE} is a link. Put the file itself in the model folder.")
+    settings = read_model(Settings, path) if path.exists() else Settings()
+    return settings.model_copy(update={"embedding": USER_VECTOR}) if settings.joins_towers else settings
+
+
+def model_files(folder: Path) -> list[str]:
+    """The exports and their external data, relative to the folder."""
+    item_tower = read_settings(folder).item_tower
+    return list(dict.fromkeys(export_files(folder) + (export_files(folder, item_tower) if item_tower else [])))
+
+
+def read_joined(folder: Path, settings: Settings) -> ModelProto:
+    model = read_plain(folder)
+    if not settings.joins_towers:
+        return model
+    return join_towers(model, read_plain(folder, settings.item_tower) if settings.item_tower else None, settings)
+
+
+def read_plain(folder: Path, name: str = MODEL_FILE) -> ModelProto:
     """The export with functions inlined, constants as weights, and a classifier's probabilities as a tensor."""
-    model = read_export(folder)
+    model = read_export(folder, name)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     model.ir_version = max(model.ir_version, _WEIGHTS_APART_FROM_INPUTS)
@@ -92,6 +145,7 @@ def read_plain(folder: Path) -> ModelProto:
     for index in reversed([index for index, each in enumerate(graph.input) if each.name in weights]):
         del graph.input[index]
     _read_weights_directly(graph)
+    open_sizes_of_zero(graph)
     return model
 
 
@@ -118,7 +172,13 @@ def _refuse_training_mode(graph: GraphProto) -> None:
 
 def _default_outputs(graph: GraphProto, settings: Settings) -> list[Output]:
     outputs = [each for each in graph.output if each.name != settings.embedding]
-    scores = [each.name for each in outputs if each.type.tensor_type.elem_type in _FLOATS]
+    scores = [each.name for each in outputs if each.type.tensor_type.elem_type in SCORE_TYPES]
+    if not outputs or (len(graph.output) == 1 and (declared_width(outputs[0]) or 0) >= NARROWEST_VECTOR):
+        name = graph.output[0].name
+        raise InvalidError(
+            f'{MODEL_FILE} gives the vector "{name}", and no score. {LONE_TOWER_ADVICE} If its columns are scores, '
+            f"name them, as in `outputs: [{{name: ctr, tensor: {name}, column: 0}}]`."
+        )
     if not scores or len(scores) < len(outputs):
         example = f"{{name: ctr, tensor: {scores[0] if scores else 'probabilities'}, column: 1}}"
         raise InvalidError(
@@ -128,12 +188,12 @@ def _default_outputs(graph: GraphProto, settings: Settings) -> list[Output]:
     return [Output(name=name) for name in scores]
 
 
-def _require_tensors(graph: GraphProto, wanted: list[str]) -> None:
+def _note_missing_tensors(graph: GraphProto, wanted: list[str], problems: Problems) -> None:
     known = set(tensor_names(graph))
     outputs = [each.name for each in graph.output]
     for name in wanted:
         if name not in known:
-            raise InvalidError(
+            problems.add(
                 f'{SETTINGS_FILE} names the tensor "{name}", which {MODEL_FILE} lacks. '
                 f"Its outputs are {', '.join(outputs)}.{suggestion(name, outputs)}"
             )

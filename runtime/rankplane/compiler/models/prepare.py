@@ -9,11 +9,13 @@ from typing import get_args
 
 from onnx import ModelProto, TensorProto, helper
 
-from rankplane.columns import Layout, Sample, Scope
+from rankplane.columns import Layout, Sample
+from rankplane.compiler.models.embedding import embedding_model
 from rankplane.compiler.models.normalise import Normalised, normalise
 from rankplane.compiler.models.reference import Reference
 from rankplane.compiler.models.report import SplitReport
 from rankplane.compiler.models.split.parts import Parts, split_model
+from rankplane.compiler.models.split.translate import SplitError
 from rankplane.compiler.models.topology import extract
 from rankplane.compiler.models.weights import WeightsFile
 from rankplane.contract.base import digest
@@ -28,7 +30,6 @@ from rankplane.engine.models.plan import (
     PartName,
     Plan,
     StoredTable,
-    feed_scopes,
     stream_feed,
     stream_keys,
 )
@@ -53,7 +54,7 @@ def prepare_model(
             raise
         except Exception as error:  # whatever graph defeats the splitter, the model itself is known to run
             _log.debug("Splitting failed", exc_info=True)
-            reason = f"Splitting failed: {str(error) or type(error).__name__}"
+            reason = f"It could not be split, because {_why_not_split(error)}. That costs time, and changes no score."
         else:
             if difference <= reference.tolerance:
                 return parts.report.model_copy(update={"max_difference": difference, "notes": reference.notes()})
@@ -61,6 +62,14 @@ def prepare_model(
     report = SplitReport(blocked=[reason], notes=reference.notes())
     difference = reference.difference(_write(source, layout, _whole(source, layout, report), reference.row_wise, out))
     return report.model_copy(update={"max_difference": difference})
+
+
+def _why_not_split(error: Exception) -> str:
+    if isinstance(error, SplitError):
+        return str(error)
+    if isinstance(error, InvalidError):
+        return f"the rewritten graph did not run ({error})"
+    return "the splitter could not cut its graph into a request's, an item's and a candidate's parts"
 
 
 def _check_layout(source: Normalised, layout: Layout) -> None:
@@ -80,14 +89,7 @@ def _check_layout(source: Normalised, layout: Layout) -> None:
                 f'"{streamed.keys}". Pad that list instead.'
             )
     if signature.embedding:
-        keys = {each.name: each.keys for each in signature.streamed}
-        for given, feed in _exported_feeds(source, layout, extract(source.model, [signature.embedding])).items():
-            name = keys.get(given, given)
-            if feed_scopes(layout, feed) != {Scope.REQUEST}:
-                raise InvalidError(
-                    f'{SETTINGS_FILE}: the embedding "{signature.embedding}" depends on the input "{name}", which '
-                    "needs a candidate. Name a tensor that depends on the request alone."
-                )
+        embedding_model(source, layout)
 
 
 def _exported_feeds(source: Normalised, layout: Layout, model: ModelProto) -> Feeds:
@@ -113,7 +115,7 @@ def _write(source: Normalised, layout: Layout, parts: Parts, row_wise: bool, out
     """Returns the result opened, which shows that it opens."""
     models, feeds = dict(parts.models), dict(parts.feeds)
     if source.signature.embedding:
-        models["embedding"] = extract(source.model, [source.signature.embedding])
+        models["embedding"] = embedding_model(source, layout)
         feeds["embedding"] = _exported_feeds(source, layout, models["embedding"])
     out.mkdir(parents=True, exist_ok=True)
     for part in get_args(PartName):

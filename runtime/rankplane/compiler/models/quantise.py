@@ -4,6 +4,7 @@ The result is an ordinary ONNX model, in the Quantize/Dequantize form. Its range
 so that a candidate's score never depends on the others in its batch.
 """
 
+import json
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from rankplane.columns import Array, Layout, Sample
 from rankplane.compiler.models.exported import MODEL_FILE, read_tensor
-from rankplane.compiler.models.normalise import Normalised, normalise, read_plain
+from rankplane.compiler.models.normalise import Normalised, normalise, read_joined, read_settings
 from rankplane.compiler.models.topology import attributes, extract, reads, with_opset
 from rankplane.compiler.models.weights import WeightsFile
 from rankplane.compiler.models.whole import WholeModel
@@ -36,7 +37,8 @@ def quantise(
     folder: Path, out: Path, layout: Layout, samples: Sequence[Sample], int8: bool = True, fp16_tables: bool = False
 ) -> list[str]:
     """Writes model.onnx, its weights and a copy of model.yaml to `out`, and returns what was done, for people."""
-    source, model = normalise(folder), with_opset(read_plain(folder))
+    settings = read_settings(folder)
+    source, model = normalise(folder), with_opset(read_joined(folder, settings))
     out.mkdir(parents=True, exist_ok=True)
     weights = WeightsFile(folder, out / WEIGHTS_FILE)
     lines = []
@@ -50,7 +52,10 @@ def quantise(
     del rewritten.graph.output[:]
     rewritten.graph.output.extend(model.graph.output)
     weights.save(rewritten, out / MODEL_FILE)
-    if (folder / SETTINGS_FILE).exists():
+    if settings.joins_towers:  # they are one graph now
+        kept = settings.model_dump(mode="json", include={"outputs", "embedding", "streaming"}, exclude_defaults=True)
+        (out / SETTINGS_FILE).write_text(json.dumps(kept), encoding="utf-8")
+    elif (folder / SETTINGS_FILE).exists():
         shutil.copyfile(folder / SETTINGS_FILE, out / SETTINGS_FILE)
     return lines
 

@@ -1,5 +1,6 @@
 """Questions about an ONNX graph's wiring, and cutting out the piece that some tensors need."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -27,6 +28,13 @@ def reads(node: NodeProto) -> list[str]:
 def tensor_names(graph: GraphProto) -> list[str]:
     given = [each.name for each in graph.input] + [each.name for each in graph.initializer]
     return given + [name for node in graph.node for name in node.output]
+
+
+def declared_width(tensor: ValueInfoProto) -> int | None:
+    """Its values for one row, if the export says."""
+    if not tensor.type.tensor_type.HasField("shape"):
+        return None
+    return math.prod(max(size.dim_value, 0) for size in tensor.type.tensor_type.shape.dim[1:]) or None
 
 
 def upstream(nodes: Sequence[NodeProto], wanted: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
@@ -67,13 +75,14 @@ def opset(model: ModelProto) -> int:
     return next(each.version for each in model.opset_import if each.domain == "")
 
 
-def with_opset(model: ModelProto) -> ModelProto:
-    """The model at opset 13 or later, in which new nodes are written."""
-    if opset(model) >= _OPSET:
+def with_opset(model: ModelProto, least: int = _OPSET) -> ModelProto:
+    """The model at opset `least` or later, and never below 13, in which new nodes are written."""
+    least = max(least, _OPSET)
+    if opset(model) >= least:
         return model
     try:
-        return version_converter.convert_version(model, _OPSET)
+        return version_converter.convert_version(model, least)
     except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError):
         raise InvalidError(
-            f"the model's opset {opset(model)} cannot be converted. Export it with opset {_OPSET} or later."
+            f"the model's opset {opset(model)} cannot be converted. Export it with opset {least} or later."
         ) from None

@@ -38,6 +38,25 @@ class Settings(Model):
     """The tensor that the Embedding call returns."""
     streaming: list[Text] = []
     """The embedding tables, by their weights' names, that take updates while serving."""
+    item_tower: str = ""
+    """The file of the item tower, if model.onnx is a user tower that was exported alone."""
+    item_vector: str = ""
+    """Instead of that: the feature that gives the item's vector."""
+    similarity: Literal["dot", "cosine"] = "dot"
+    temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1
+    """The two towers' similarity is divided by it."""
+
+    @property
+    def joins_towers(self) -> bool:
+        return bool(self.item_tower or self.item_vector)
+
+    @model_validator(mode="after")
+    def _has_one_item_side(self) -> Self:
+        if self.item_tower and self.item_vector:
+            raise ValueError("set one of itemTower and itemVector, not both")
+        if not self.joins_towers and self.model_fields_set & {"similarity", "temperature"}:
+            raise ValueError("similarity and temperature need itemTower or itemVector")
+        return self
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

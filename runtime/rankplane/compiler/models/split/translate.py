@@ -19,6 +19,10 @@ from rankplane.engine.models.inputs import dense, row_shape
 from rankplane.engine.models.plan import MatrixFeed, stream_feed, stream_keys
 
 
+class SplitError(Exception):
+    """Its message completes "it could not be split, because"."""
+
+
 class Translation(NamedTuple):
     builder: Builder
     results: dict[str, str]
@@ -32,7 +36,11 @@ def translate(source: Normalised, model: ModelProto, layout: Layout, samples: Se
     _read_inputs(walk, source, layout, samples[0])
     meetings = []
     for node in model.graph.node:
-        _translate_node(walk, node)
+        try:
+            _translate_node(walk, node)
+        except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+            name = node.name or node.output[0]
+            raise SplitError(f'the splitter cannot follow how its {node.op_type} "{name}" is used') from error
         before, after = (
             [walk.values[name].ids for name in names if name in walk.values] for names in (reads(node), node.output)
         )
@@ -47,7 +55,9 @@ def translate(source: Normalised, model: ModelProto, layout: Layout, samples: Se
 
 def _translate_node(walk: Walk, node: NodeProto) -> None:
     outputs = [name for name in node.output if name]
-    if all(name in walk.constants for name in reads(node)):
+    # A sequence, such as the empty one that EmbeddingBag's loop starts from, cannot become a weight.
+    of_tensors = all(isinstance(walk.probe.value(name), np.ndarray) for name in outputs)
+    if of_tensors and all(name in walk.constants for name in reads(node)):
         for name in outputs:
             walk.fold(name)
         return
