@@ -16,6 +16,7 @@ from rankplane_cli.commands import (
     explain,
     features,
     history,
+    init,
     load,
     redis_load,
     report,
@@ -35,6 +36,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("demo")(demo.run)
+app.command("init")(init.run)
 app.command("up")(up.run)
 app.command("check")(check.run)
 app.command("status")(status.run)

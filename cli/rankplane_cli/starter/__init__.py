@@ -1,0 +1,1 @@
+"""`rankplane init`: from an export and its tables to a folder that serves."""

@@ -1,0 +1,200 @@
+"""Writes the folder: the model with its feature file, a bundle, the resources and sample requests."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from rankplane import storage
+from rankplane.bundles.build import build_bundle
+from rankplane.bundles.resource import as_terse_yaml, as_yaml
+from rankplane.bundles.tables import USER_NODE, open_keyed
+from rankplane.bundles.warmup import write_requests
+from rankplane.compiler.features.file import FILE_NAME
+from rankplane.compiler.models.exported import MODEL_FILE, export_files
+from rankplane.compiler.models.normalise import read_plain
+from rankplane.compiler.models.two_towers import SCORE, join_towers
+from rankplane.contract.errors import InvalidError
+from rankplane.contract.problems import Problems
+from rankplane.engine.models.signature import SETTINGS_FILE, Settings
+from rankplane.stores.table import MappedTable
+from rankplane_cli.starter.columns import Columns
+from rankplane_cli.starter.matching import Match, Matcher
+from rankplane_cli.starter.model import model_inputs, name_outputs, takes_nan
+from rankplane_cli.starter.notes import Note
+from rankplane_cli.starter.samples import sample_requests
+from rankplane_operator.api.meta import API_VERSION
+from rankplane_operator.api.service import MAX_NAME
+
+_ITEM_TOWER = "item.onnx"
+_WRITTEN = ("model", "bundles/v1", "bundle.yaml", "service.yaml", "request.json", "requests.jsonl")
+_AS_THEY_ARE = Note("training read each column as it is. If it scaled or encoded one, write that operator here")
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The options of `rankplane init`, which describes them."""
+
+    model: Path
+    items: str
+    key: str
+    out: Path
+    users: str | None = None
+    user_key: str | None = None
+    item_tower: Path | None = None
+    name: str = ""
+
+    @property
+    def service(self) -> str:
+        derived = re.sub(r"[^a-z0-9]+", "-", self.out.resolve().name.lower())[:MAX_NAME].strip("-")
+        return self.name or (derived if derived[:1].isalpha() else "ranker")
+
+
+def write_folder(start: Start, say: Say, screen: bool = False) -> None:
+    problems = Problems()
+    _note_problems(start, problems)
+    with tempfile.TemporaryDirectory(prefix="rankplane-") as scratch:
+        tables: dict[str, MappedTable] = {}
+        for source, uri, key in (("item", start.items, start.key), (USER_NODE, start.users, start.user_key)):
+            with problems.noting():
+                tables |= {source: open_keyed(uri, key, f"--{source}s", Path(scratch))} if uri and key else {}
+        with problems.noting():
+            files = _model_files(start)
+            model, settings, notes = _read_model(start)
+            inputs = model_inputs(model)
+        problems.raise_any()
+        matches = Matcher(inputs, Columns(tables), takes_nan(model)).matches()
+        first, requests = sample_requests(matches, tables["item"], tables.get(USER_NODE))
+    folder = start.out / "model"
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    _write(folder / FILE_NAME, _feature_file(matches))
+    _write(folder / SETTINGS_FILE, "".join(f"# {note}\n" for note in notes) + as_terse_yaml(settings))
+    _write(
+        start.out / "service.yaml", as_terse_yaml(_service(start, any(each.source == USER_NODE for each in matches)))
+    )
+    _write(start.out / "request.json", json.dumps(first) + "\n")
+    write_requests(start.out / "requests.jsonl", requests)
+    _describe(matches, notes, say)
+    _build(start, say, screen)
+    _say_what_is_next(start, sum(note.todo for each in matches for note in each.notes), say)
+
+
+def _note_problems(start: Start, problems: Problems) -> None:
+    if bool(start.users) != bool(start.user_key):
+        problems.add("--users and --user-key go together. Give both.")
+    if not re.fullmatch(rf"[a-z]([-a-z0-9]{{0,{MAX_NAME - 2}}}[a-z0-9])?", start.service):
+        problems.add(f'--name takes up to {MAX_NAME} lower-case letters, digits and "-", and starts with a letter.')
+    if taken := [name for name in _WRITTEN if os.path.lexists(start.out / name)]:
+        problems.add(f"{start.out} already has {', '.join(taken)}, which would be lost. Choose another --out.")
+
+
+def _model_files(start: Start) -> dict[str, Path]:
+    """By their names in the model folder. External data keeps its name, which the model refers to."""
+    files: dict[str, Path] = {}
+    for own_name, path in ((MODEL_FILE, start.model), (_ITEM_TOWER, start.item_tower)):
+        if path is None:
+            continue
+        for name in export_files(path.parent, path.name):
+            target = own_name if name == path.name else name
+            if files.setdefault(target, path.parent / name) != path.parent / name:
+                raise InvalidError(f"both towers keep their weights in {name}. Export them under different file names.")
+    return files
+
+
+def _read_model(start: Start) -> tuple[ModelProto, dict[str, Any], list[Note]]:
+    """The graph, the content of model.yaml, and what was guessed of it."""
+    model = read_plain(start.model.parent, start.model.name)
+    if not start.item_tower:
+        outputs, notes = name_outputs(model)
+        return model, {"outputs": outputs}, notes
+    item = read_plain(start.item_tower.parent, start.item_tower.name)
+    joined = join_towers(model, item, Settings(item_tower=start.item_tower.name))
+    note = Note(f"the score is the towers' dot product. {SETTINGS_FILE} also takes similarity, temperature, activation")
+    return joined, {"itemTower": _ITEM_TOWER, "outputs": [{"name": SCORE}]}, [note]
+
+
+def _feature_file(matches: Sequence[Match]) -> str:
+    declared = {each.field: each.declaration for each in matches if each.declaration}
+    lines = ["version: v1\n", as_terse_yaml({"fields": declared}) if declared else "", f"# {_AS_THEY_ARE}\nfeatures:\n"]
+    for match in matches:
+        lines += [f"  # {note}\n" for note in match.notes]
+        lines += [f"  - {as_terse_yaml(feature, on_one_line=True)}" for feature in match.features]
+    return "".join(lines)
+
+
+def _service(start: Start, reads_users: bool) -> dict[str, Any]:
+    nodes: list[dict[str, Any]] = [{"name": "model", "model": {"bundle": f"{start.service}-v1"}}]
+    spec: dict[str, Any] = {"items": {"uri": _uri(start.items), "key": start.key}}
+    if reads_users and start.users:
+        spec["stores"] = [{"name": "users", "table": {"uri": _uri(start.users), "key": start.user_key}}]
+        nodes.insert(0, {"name": USER_NODE, "fetch": {"store": "users", "key": "{request.user_id}"}})
+    spec["scenes"] = [{"name": "default", "nodes": nodes}]
+    return {"apiVersion": API_VERSION, "kind": "RankService", "metadata": {"name": start.service}, "spec": spec}
+
+
+def _uri(table: str) -> str:
+    path = storage.local_path(table)
+    return str(path.resolve()) if path else table
+
+
+def _describe(matches: Sequence[Match], of_outputs: Sequence[Note], say: Say) -> None:
+    for source in dict.fromkeys(each.source for each in matches):
+        title = {"item": "the item table", USER_NODE: "the user table"}.get(source, "the request")
+        names = ", ".join(each.input.name for each in matches if each.source == source)
+        say(f"From {title}{', for each candidate' if source == 'candidate' else ''}: {names}")
+    notes = [*(note for each in matches for note in each.notes), *of_outputs]
+    if any(each.source in ("item", USER_NODE) for each in matches):
+        notes.insert(0, Note(_AS_THEY_ARE.text.replace("here", f"in {FILE_NAME}")))
+    if not any(each.source in ("item", "candidate") for each in matches):
+        notes.append(Note("no input reads the item, so every candidate gets the same score", todo=True))
+    for note in sorted(notes, key=lambda note: note.todo):
+        say(str(note))
+
+
+def _build(start: Start, say: Say, screen: bool) -> None:
+    tables = {"items": start.items, "item_key": start.key, "users": start.users, "user_key": start.user_key}
+    try:
+        built = build_bundle(
+            start.out / "model", f"{start.service}-v1", start.out / "bundles/v1", say, screen=screen, **tables
+        )
+    except InvalidError as error:
+        raise InvalidError(
+            f"{error}\nAll but the bundle is in {start.out}. Correct {start.out / 'model'}, and then run\n"
+            f"  {_build_command(start, 'v1')}"
+        ) from None
+    built.resource["spec"]["uri"] = "bundles/v1"
+    _write(start.out / "bundle.yaml", as_yaml(built.resource))
+
+
+def _build_command(start: Start, version: str) -> str:
+    words = ["rankplane", "bundle", "build", start.out / "model", "--name", f"{start.service}-v1"]
+    words += ["--out", start.out / "bundles" / version, "--items", start.items, "--item-key", start.key]
+    words += ["--users", start.users, "--user-key", start.user_key] if start.users else []
+    return f"{shlex.join(map(str, words))} > {shlex.quote(str(start.out / 'bundle.yaml'))}"
+
+
+def _say_what_is_next(start: Start, todos: int, say: Say) -> None:
+    say("")
+    if todos:
+        say(f"{start.out / 'model' / FILE_NAME} marks {todos} TODO. It serves, but callers must send those inputs.")
+    say(f"After any edit to {start.out / 'model'}, build it again:")
+    say(f"  {_build_command(start, 'v2')}")
+    say("Serve it, and call it:")
+    say(f"  rankplane up -f {shlex.quote(str(start.out))} --http-port 8080")
+    say(f"  curl 127.0.0.1:8080/v1/rank -d {shlex.quote('@' + str(start.out / 'request.json'))}")
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
