@@ -1,0 +1,137 @@
+"""Finds the kernels' machine code for this processor, and calls it without the GIL.
+
+Whatever is missing is built by a child and cached, so this process compiles nothing and never imports numba.
+`python -m rankplane.kernels.library FOLDER` builds into a folder, as the image does.
+"""
+
+import ctypes
+import fcntl
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+
+from rankplane.columns import Array
+from rankplane.contract.errors import UnavailableError
+from rankplane.kernels.codes import Kernel
+
+ENTRY = "rankplane_kernels"
+SHIPPED = Path(sys.prefix, "share", "rankplane", "kernels")
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# numba's own optimisation would be for this processor, and `build` does it again for each.
+_NUMBA_SETTINGS = {"NUMBA_OPT": "0", "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_DISABLE_JIT": "0"}
+
+_log = logging.getLogger(__name__)
+_loading = threading.Lock()
+_loaded: list[Any] = []
+"""The entry point, and the LLVM engine that owns its memory."""
+
+
+class KernelError(Exception):
+    """A kernel refused its arrays. That is a fault of the program, never of a request."""
+
+
+def call(kernel: Kernel, arrays: tuple[Array, ...], number: int = 0) -> int:
+    """Each kernel's docstring gives its arrays, which must be contiguous, and what the numbers in and out mean."""
+    result: int = (_loaded or load())[0](kernel, arrays, number)
+    if result < 0:
+        raise KernelError(f"{kernel.name} was given arrays that do not fit")
+    return result
+
+
+def load() -> list[Any]:
+    """The first call takes a moment, or some seconds on a processor that the cache has not met."""
+    with _loading:
+        if not _loaded:
+            import llvmlite.binding as llvm  # slow to import, and many commands do without
+
+            code = machine_code(cache_folder())
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+            machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _loaded.extend((_SIGNATURE(engine.get_function_address(ENTRY)), engine))
+    return _loaded
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rankplane", "kernels").expanduser()
+
+
+def processor() -> tuple[str, str]:
+    """Its model and features, or those that numba's settings name in their place."""
+    import llvmlite.binding as llvm
+
+    name = os.environ.get("NUMBA_CPU_NAME")
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if name else llvm.get_host_cpu_features().flatten())
+    return name or llvm.get_host_cpu_name(), features
+
+
+def machine_code(folder: Path) -> bytes:
+    """A file's name covers all that went into it, so code for one processor is never found by another."""
+    here = Path(__file__).parent
+    sources = [path.read_bytes() for path in (here / "codes.py", here / "build.py", *sorted(here.glob("source/*.py")))]
+    checks_bounds = os.environ.get("NUMBA_BOUNDSCHECK") == "1"
+    stem = _name([sources, sys.implementation.cache_tag, os.uname().machine, llvmlite.__version__, checks_bounds])
+    name, features = processor()
+
+    def build_native() -> bytes:
+        bitcode = _cached(folder / f"{stem}.bc", lambda: _build("portable"))
+        return _build("native", name, features, given=bitcode)
+
+    return _cached(folder / f"{stem}-{_name([name, features])}.o", build_native)
+
+
+def _name(ingredients: list[Any]) -> str:
+    return hashlib.sha256(repr(ingredients).encode()).hexdigest()[:20]
+
+
+def _cached(path: Path, build: Callable[[], bytes]) -> bytes:
+    """Where nothing can be written, the result is used and not kept."""
+    if content := _verified(SHIPPED / path.name) or _verified(path):
+        return content
+    with ExitStack() as held:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(held.enter_context(path.with_suffix(".lock").open("wb")), fcntl.LOCK_EX)
+        if not (content := _verified(path)):
+            content = build()
+            with suppress(OSError):
+                path.write_bytes(hashlib.sha256(content).digest() + content)
+    return content
+
+
+def _verified(path: Path) -> bytes:
+    """A file begins with the digest of the rest. One that is damaged or half written counts as missing."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return b""
+    content = stored[_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == stored[:_DIGEST_BYTES] else b""
+
+
+def _build(*step: str, given: bytes = b"") -> bytes:
+    _log.info("compiling the kernels (%s), which is done once", " for ".join(step[:2]))
+    command = [sys.executable, "-P", "-m", "rankplane.kernels.build", *step]
+    done = subprocess.run(command, input=given, capture_output=True, env=os.environ | _NUMBA_SETTINGS)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip()[-2000:] or f"exit status {done.returncode}"
+        raise UnavailableError(f"the kernels could not be compiled: {cause}")
+    return done.stdout
+
+
+if __name__ == "__main__":
+    machine_code(Path(sys.argv[1]))

@@ -1,0 +1,172 @@
+"""Instructions on lists, and on maps as a list of keys beside a list of weights."""
+
+from typing import Any
+
+import numpy as np
+
+from rankplane.kernels.source.native import compiled, reinterpret, require
+from rankplane.kernels.source.registers import (
+    Instruction,
+    Register,
+    count_up_to,
+    new_like,
+    new_lists,
+    new_values,
+    read,
+    shorten,
+    span,
+)
+
+
+@compiled
+def _word_as(word: int, is_float: bool, wants_float: bool) -> Any:
+    return reinterpret(np.float64(word), np.int64) if wants_float and not is_float else word
+
+
+@compiled
+def cut(instruction: Instruction) -> None:
+    given, length = read(instruction, 0), instruction.constants[0]
+    require(given.rows == instruction.rows)
+    kept, count = new_lists(instruction, len(given.words), given.is_float), 0
+    for row in range(instruction.rows):
+        start, stop = span(given, row)
+        for at in range(start, min(stop, start + length)):
+            kept.words[count] = given.words[at]
+            count += 1
+        kept.offsets[row + 1] = count
+    shorten(instruction, count)
+
+
+@compiled
+def pad(instruction: Instruction) -> None:
+    """Cuts or fills a list, or a single value, to one length. The second input is the filler."""
+    given, filler, length = read(instruction, 0), read(instruction, 1), instruction.constants[0]
+    is_float = given.is_float or filler.is_float
+    padded = new_lists(instruction, instruction.rows * length, is_float)
+    word = _word_as(filler.words[0], filler.is_float, is_float)
+    for row in range(instruction.rows):
+        start, stop = span(given, row)
+        for i in range(length):
+            own = start + i < stop
+            padded.words[row * length + i] = _word_as(given.words[start + i], given.is_float, is_float) if own else word
+        padded.offsets[row + 1] = (row + 1) * length
+
+
+@compiled
+def stack(instruction: Instruction) -> None:
+    """The constants are the inputs' widths."""
+    is_float, total = False, 0
+    for number in range(len(instruction.inputs)):
+        is_float, total = is_float or read(instruction, number).is_float, total + instruction.constants[number]
+    stacked, column = new_lists(instruction, instruction.rows * total, is_float), 0
+    for number in range(len(instruction.inputs)):
+        part, width = read(instruction, number), instruction.constants[number]
+        for row in range(instruction.rows):
+            start, stop = span(part, row)
+            require(stop - start == width)
+            for i in range(width):
+                stacked.words[row * total + column + i] = _word_as(part.words[start + i], part.is_float, is_float)
+            stacked.offsets[row + 1] = (row + 1) * total
+        column += width
+
+
+@compiled
+def _comes_before(keys: Any, first: int, second: int) -> Any:
+    return keys[first] < keys[second] or (keys[first] == keys[second] and first < second)
+
+
+@compiled
+def _sift_down(heap: Any, keys: Any, parent: int, size: int) -> None:
+    while 2 * parent + 1 < size:
+        child = 2 * parent + 1
+        child += child + 1 < size and _comes_before(keys, heap[child], heap[child + 1])
+        if not _comes_before(keys, heap[parent], heap[child]):
+            return
+        heap[parent], heap[child], parent = heap[child], heap[parent], child
+
+
+@compiled
+def order(instruction: Instruction) -> None:
+    """Each list's places by ascending value, with ties as they stood. A heap sort needs no memory of its own."""
+    given = read(instruction, 0)
+    places = new_like(instruction, given, False).words
+    for row in range(instruction.rows):
+        start, stop = span(given, row)
+        heap, keys = places[start:stop], given.words[start:stop]
+        for i in range(len(heap)):
+            heap[i] = i
+        for parent in range(len(heap) // 2 - 1, -1, -1):
+            _sift_down(heap, keys, parent, len(heap))
+        for last in range(len(heap) - 1, 0, -1):
+            heap[0], heap[last] = heap[last], heap[0]
+            _sift_down(heap, keys, 0, last)
+
+
+@compiled
+def take(instruction: Instruction) -> None:
+    """Each list's values in the order of the second input."""
+    given, places = read(instruction, 0), read(instruction, 1)
+    require(len(places.words) == len(given.words))
+    taken = new_like(instruction, given, given.is_float).words
+    for row in range(instruction.rows):
+        start, stop = span(given, row)
+        for at in range(start, stop):
+            require(0 <= places.words[at] < stop - start)
+            taken[at] = given.words[start + places.words[at]]
+
+
+@compiled
+def unique(instruction: Instruction) -> None:
+    """Of sorted lists."""
+    given = read(instruction, 0)
+    require(given.rows == instruction.rows)
+    kept, count = new_lists(instruction, len(given.words), False), 0
+    for row in range(instruction.rows):
+        start, stop = span(given, row)
+        for at in range(start, stop):
+            if at == start or given.words[at] != given.words[at - 1]:
+                kept.words[count] = given.words[at]
+                count += 1
+        kept.offsets[row + 1] = count
+    shorten(instruction, count)
+
+
+@compiled
+def length(instruction: Instruction) -> None:
+    given, lengths = read(instruction, 0), new_values(instruction, True).floats
+    for row in range(instruction.rows):
+        start, stop = span(given, row)
+        lengths[row] = stop - start
+
+
+@compiled
+def _find(ascending: Register, row: int, word: int) -> int:
+    """The last place of a word in a row's list, or -1."""
+    start, stop = span(ascending, row)
+    at = count_up_to(ascending.words, start, stop, word) - 1
+    return at if at >= start and ascending.words[at] == word else -1
+
+
+@compiled
+def lookup(instruction: Instruction) -> None:
+    """The inputs are a map's sorted keys, its weights in that order, the wanted key and the default."""
+    keys, weights, wanted = read(instruction, 0), read(instruction, 1), read(instruction, 2)
+    require(len(weights.words) == len(keys.words) and len(wanted.offsets) == 0)
+    found, default = new_values(instruction, True).words, read(instruction, 3).words[0]
+    for row in range(instruction.rows):
+        at = _find(keys, row, wanted.words[span(wanted, row)[0]])
+        found[row] = default if at < 0 else _word_as(weights.words[at], weights.is_float, True)
+
+
+@compiled
+def count_common(instruction: Instruction) -> None:
+    """Of two sorted lists without repeats."""
+    left, right, counts = read(instruction, 0), read(instruction, 1), new_values(instruction, True).floats
+    for row in range(instruction.rows):
+        (left_start, left_stop), (right_start, right_stop) = span(left, row), span(right, row)
+        shorter, longer = (left, right) if left_stop - left_start < right_stop - right_start else (right, left)
+        start, stop = span(shorter, row)
+        common = 0
+        for at in range(start, stop):
+            common += _find(longer, row, shorter.words[at]) >= 0
+        counts[row] = common
