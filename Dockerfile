@@ -28,9 +28,12 @@ RUN export UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 UV_CONSTRAINT=/src/requirements.l
  && pip uninstall --quiet --yes uv
 
 # The examples name their models and tables by relative paths: shop/... or, from a subfolder, ../shop/...
+# The kernels are compiled as far as suits any processor. A pod finishes them for its own, and keeps that in its cache.
 COPY . /src/
 RUN pip install --quiet --no-cache-dir --disable-pip-version-check --no-deps --no-build-isolation /src \
- && cp -r /src/examples /app/ && ln -s examples/shop /app/shop && chmod -R a+rX /app
+ && python -m rankplane.kernels.library /opt/rankplane/share/rankplane/kernels \
+ && cp -r /src/examples /app/ && ln -s examples/shop /app/shop && chmod -R a+rX /app /opt/rankplane/share
+ENV XDG_CACHE_HOME=/var/cache/rankplane
 WORKDIR /app/examples
 
 USER 65532:65532

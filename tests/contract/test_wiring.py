@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankplane.compiler.scenes.formulas import evaluate
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.formula import Formula
 from rankplane.contract.scenes import Scene
@@ -44,7 +45,13 @@ def test_a_broken_graph_is_refused_with_a_message_that_points_at_it(nodes, score
 def test_a_formula_is_arithmetic_over_columns():
     formula = Formula("-a.x ** 2 +\n max(b.y.raw, 1e-1) / (1 + 1)")
     assert formula.names == ["a.x", "b.y.raw"]
-    assert formula({"a.x": 3.0, "b.y.raw": np.array([0.0, 4.0])}) == pytest.approx([-8.95, -7])
+    assert evaluate(formula, {"a.x": [3, 3], "b.y.raw": [0, 4]}) == pytest.approx([-8.95, -7])
+
+
+def test_any_column_can_be_named_in_a_formula():
+    formula = Formula("item.class + item.7d_clicks * item.`unit price-€` - 1.5e1")
+    assert formula.names == ["item.class", "item.7d_clicks", "item.unit price-€"]
+    assert evaluate(formula, dict(zip(formula.names, [[1], [2], [3]], strict=True))).tolist() == [-8]
 
 
 @pytest.mark.parametrize(
@@ -75,4 +82,4 @@ def test_any_text_is_a_formula_or_a_message(text):
     except InvalidError as error:
         assert "formula" in str(error)
     else:
-        assert np.shape(formula(dict.fromkeys(formula.names, 2.0))) == ()
+        assert np.shape(evaluate(formula, {name: [2] for name in formula.names})) == (1,)

@@ -4,7 +4,7 @@ from rankplane.contract.scenes import Quota
 from rankplane.engine.admission.costs import Costs
 from rankplane.engine.admission.overload import NEWEST_FIRST, Ladder, Limit
 from rankplane.engine.admission.quota import Meter, Standing
-from rankplane.engine.run import Level
+from rankplane.engine.context import Level
 
 COSTS = (0.1, 0.02, 0.01)
 

@@ -108,19 +108,18 @@ def test_the_overlay_behaves_like_a_bounded_dict(table, cache, batches, max_rows
 
 def test_a_request_keeps_the_version_it_found_and_slots_are_reused_after_it(table, cache, monkeypatch):
     monkeypatch.setattr(overlay, "SPARE_SLOTS", 3)
-    now = 0
-    items = ItemTable(table, cache, 1, clock=lambda: now)
+    items = ItemTable(table, cache, 1)
     derived = items.attach(Doubled())
     for _ in range(20):
         assert items.can_apply(1)
         items.apply([Change(1, {"price": 100.0})])
-        rows = items.find([1])
+        epoch, rows = items.epoch, items.find([1])
         while items.can_apply(1):
             items.apply([Change(1, {"price": 7.0})])
         assert derived.take(rows)["floats"].tolist() == [[100, 200]]
         assert items.take(rows, ["price"]).to_pylist() == [{"price": 100}]
         assert derived.take(items.find([1]))["floats"].tolist() == [[7, 14]]
-        now += overlay.REST_SECONDS + 1
+        del epoch
     assert (items.overlay_rows, items.dropped) == (1, 0)
 
 
@@ -133,7 +132,7 @@ def test_a_failing_derivation_changes_nothing(table, cache):
 
 
 def test_readers_never_see_a_torn_row(table, cache):
-    items = ItemTable(table, cache, 10, clock=lambda: 0)
+    items = ItemTable(table, cache, 10)
     derived = items.attach(Doubled())
 
     def update():
@@ -146,7 +145,7 @@ def test_readers_never_see_a_torn_row(table, cache):
     writer.start()
     try:
         while writer.is_alive():
-            rows = items.find([1, 4, 7])
+            _epoch, rows = items.epoch, items.find([1, 4, 7])
             floats, _, tags = plain(derived.take(rows))
             assert [price for price, _ in floats] == tags == items.take(rows, ["price"])["price"].to_pylist()
     finally:

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from rankplane.contract.features_pb2 import FeaturesRequest, FeaturesResponse
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.values import wire_value
-from rankplane.engine.run import Level
+from rankplane.engine.context import Level
 from rankplane_cli.main import app
 from tests.support.pod import Pod, release, traffic
 from tests.support.tiny import linear_bundle, write_items, write_table

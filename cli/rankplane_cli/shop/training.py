@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankplane.columns import Array
+from rankplane.compiler.scenes.formulas import evaluate
 from rankplane.contract.formula import Formula
 from rankplane_cli.shop.recipes import FORMULAS, RECENT, RECIPES, Recipe
 from rankplane_cli.shop.simulator import CATEGORIES, Impressions, Shop, sigmoid
@@ -61,7 +62,7 @@ def _design(shop: Shop, recipe: Recipe, shown: Impressions) -> Array:
         match = (np.exp(same * 1.0) * same).sum(axis=1) / np.exp(same * 1.0).sum(axis=1)
     else:
         match = fields[recipe.wanted] == category if recipe.wanted else np.zeros(len(category))
-    numbers = [Formula(FORMULAS[name])(fields) for name in recipe.numbers]
+    numbers = [evaluate(Formula(FORMULAS[name]), fields) for name in recipe.numbers]
     return np.column_stack([np.eye(len(CATEGORIES))[category], match, *numbers])
 
 

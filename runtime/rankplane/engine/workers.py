@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-Task = Iterator[None]
-"""Work that yields wherever it may be set aside for something more urgent."""
+Task = Callable[[], bool]
+"""Does some work, and says whether there is more. In between, it may be set aside for something more urgent."""
 
 _NICENESS = 5
 
@@ -25,8 +25,9 @@ class Tier(enum.IntEnum):
 
     RESUMED = 0
     MAIN = 1
-    EXPERIMENT = 2
-    SHADOW = 3
+    OUTSIZED = 2
+    EXPERIMENT = 3
+    SHADOW = 4
 
 
 _TIERS = tuple(Tier)
@@ -64,15 +65,15 @@ class Workers:
         """Cancelling the future before a worker reaches it means that `function` never runs."""
         future: Future[T] = Future()
 
-        def task() -> Task:
+        def task() -> bool:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
-            yield from ()
+            return False
 
-        self.submit(task(), tier)
+        self.submit(task, tier)
         return future
 
     def share(self, parts: Sequence[Callable[[], None]]) -> float:
@@ -118,7 +119,7 @@ class Workers:
                 return self._closed
         rivals = self._queues[: tier + 1]
         try:
-            for _ in task:
+            while task():
                 if any(rivals):
                     self.submit(task, tier)
                     break

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from rankplane.contract.base import Duration, seconds
 from rankplane.contract.errors import RankplaneError, RequestError
 
 Call = grpc.aio.ServicerContext[Any, Any]
@@ -19,8 +18,8 @@ LONGEST_SECONDS = 10.0
 _REPLY_SHARE, _REPLY_LEAST_SECONDS, _REPLY_MOST_SECONDS = 0.2, 0.002, 0.1
 
 
-def deadline_of(arrived: float, scene_deadline: Duration | None, call: Call | None) -> float:
-    deadline = arrived + (seconds(scene_deadline) if scene_deadline else LONGEST_SECONDS)
+def deadline_of(arrived: float, scene_seconds: float | None, call: Call | None) -> float:
+    deadline = arrived + (LONGEST_SECONDS if scene_seconds is None else scene_seconds)
     remaining = call.time_remaining() if call else None
     if remaining is None:
         return deadline

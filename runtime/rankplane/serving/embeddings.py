@@ -49,5 +49,5 @@ def _streamed(settings: EmbeddingUpdates | None, releases: Iterable[LoadedReleas
         for release in releases
         for scene in release.scenes.values()
         for use in scene.blueprint.uses
-        if settings and settings.enabled and (model := scene.resources.scorers[use.key].model) and model.streaming
+        if settings and settings.enabled and (model := scene.resources.predictors[use.key].model) and model.streaming
     }

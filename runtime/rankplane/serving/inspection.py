@@ -1,61 +1,66 @@
-"""Looks inside a finished run, for the dump and for `explain`. Features are computed again, off the request's path."""
+"""Looks inside a finished request, for the dump and for `explain`. Features are computed again, off its path."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from google.protobuf import json_format
 
-from rankplane.columns import Scope
 from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.contract.ranker_pb2 import Provenance, RankResponse
-from rankplane.engine.run import Run
-from rankplane.engine.scoring import Scoring
-from rankplane.engine.selecting import as_list
+from rankplane.engine.context import Execution
+from rankplane.engine.steps.candidates import CANDIDATES, Candidates, as_list
+from rankplane.engine.steps.predicting import Predicted
 from rankplane.telemetry.dump_format import DumpRecord
 
 
-def dump_records(run: Run, scene: CompiledScene, provenance: Provenance) -> Iterator[DumpRecord]:
+def dump_records(execution: Execution, scene: CompiledScene, provenance: Provenance) -> Iterator[DumpRecord]:
     """One for each model node."""
-    if run.result is None or not len(run.rows):
+    context, ranked, results, blueprint = execution.context, execution.ranked, execution.results, scene.blueprint
+    if ranked is None or not len(ranked.scores):
         return
-    blueprint = scene.blueprint
     for node, main in blueprint.models.items():
-        scoring: Scoring = run.slots[node]
-        scorer = scoring.model.scorer
-        use = main if scorer.plan is main.plan else blueprint.lights[node]
-        items = scene.resources.items.take(run.rows, scorer.plan.fields.get("item", []))
-        columns = {**run.columns, "item": dict(zip(items.schema.names, items.columns, strict=True))}
-        request_fields: dict[str, object] = {}
-        row_fields: dict[str, Any] = {}
-        for source, names in scorer.plan.fields.items():
-            once = blueprint.sources[source].scope is Scope.REQUEST
-            for name in names:
-                if (value := (run.values if once else columns)[source].get(name)) is not None:
-                    (request_fields if once else row_fields)[f"{source}.{name}"] = value
+        candidates: Candidates = results[CANDIDATES]
+        predicted: Predicted = results[node]
+        (model, started), rows = predicted.begun, candidates.rows
+        use = blueprint.lights[node] if model.is_light else main
+        once, by_row = model.reader.values(context, results), model.reader.columns(results)
+        items = scene.resources.items.take(rows, use.plan.fields.get("item", []))
+        by_row["item"] = dict(zip(items.schema.names, items.columns, strict=True))
         yield DumpRecord(
-            request=run.request,
+            request=context.request,
             provenance=provenance,
             node=node,
             feature_version=use.bundle.features.version,
-            positions=np.arange(len(run.rows)) if run.positions is None else run.positions,
-            request_fields=request_fields,
-            row_fields=row_fields,
-            features=scorer.plan.named(scorer.inputs(scoring.started.features, run.rows, scoring.model.values(run))),
-            predictions={**run.predictions, "score": run.result},
-            field_types=scorer.plan.field_types,
+            positions=np.arange(len(rows)) if candidates.positions is None else candidates.positions,
+            request_fields=_read(use.plan.fields, once),
+            row_fields=_read(use.plan.fields, by_row),
+            features=use.plan.named(model.predictor.inputs(started.features, rows, by_row)),
+            predictions={**ranked.predictions, "score": ranked.scores},
+            field_types=use.plan.field_types,
         )
 
 
-def explanation(run: Run, scene: CompiledScene, response: RankResponse) -> dict[str, Any]:
+def _read(fields: Mapping[str, Sequence[str]], sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    found = {f"{source}.{name}": sources.get(source, {}).get(name) for source in fields for name in fields[source]}
+    return {field: value for field, value in found.items() if value is not None}
+
+
+def explanation(execution: Execution, scene: CompiledScene, response: RankResponse) -> dict[str, Any]:
     """Under `models`, every list has a value for each of `positions`."""
     stages: dict[tuple[str, str], dict[str, Any]] = {}
-    for spell in run.spells:
-        blank = {"node": spell.node, "stage": spell.stage, "startedMs": 1000 * spell.started, "queuedMs": 0, "ranMs": 0}
-        stage = stages.setdefault((spell.node, spell.stage), blank)
-        stage["queuedMs"] += 1000 * spell.queued
-        stage["ranMs"] += 1000 * spell.ran
+    for timing in execution.timings:
+        blank = {
+            "node": timing.node,
+            "stage": timing.stage,
+            "startedMs": 1000 * timing.started,
+            "queuedMs": 0,
+            "ranMs": 0,
+        }
+        stage = stages.setdefault((timing.node, timing.stage), blank)
+        stage["queuedMs"] += 1000 * timing.queued
+        stage["ranMs"] += 1000 * timing.ran
     models = {
         record.node: {
             "bundle": response.provenance.bundles[record.node],
@@ -63,14 +68,14 @@ def explanation(run: Run, scene: CompiledScene, response: RankResponse) -> dict[
             "requestFields": dict(record.request_fields),
             "fields": {name: as_list(column) for name, column in record.row_fields.items()},
             "features": {name: as_list(column) for name, column in record.features.items()},
-            "outputs": {name: as_list(column) for name, column in run.columns[record.node].items()},
+            "outputs": {name: as_list(column) for name, column in execution.results[record.node].fields.items()},
         }
-        for record in dump_records(run, scene, response.provenance)
+        for record in dump_records(execution, scene, response.provenance)
     }
     content = {
         "response": json_format.MessageToDict(response, always_print_fields_with_no_presence=True),
-        "error": str(run.error or ""),
-        "late": run.late,
+        "error": str(execution.error or ""),
+        "late": execution.late,
         "stages": list(stages.values()),
         "models": models,
     }

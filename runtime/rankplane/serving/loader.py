@@ -5,7 +5,7 @@ import gc
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,11 @@ from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.release import Release
 from rankplane.contract.report import BundleFacts
 from rankplane.contract.sources import Items, Table
-from rankplane.engine.admission.costs import Costs
-from rankplane.engine.engine import Engine
+from rankplane.engine.executor import Executor
 from rankplane.engine.models.local import LocalModel
-from rankplane.engine.scorer import Scorer
+from rankplane.engine.predictor import Predictor
 from rankplane.engine.workers import Tier
+from rankplane.kernels import library
 from rankplane.pod import machine
 from rankplane.pod.preparer import Preparer
 from rankplane.serving.connections import Connections
@@ -45,12 +45,8 @@ class LoadedRelease:
     scenes: Mapping[str, CompiledScene]
     facts: Mapping[str, BundleFacts]
     seconds: Mapping[str, float]
-    costs: Mapping[str, Costs] = field(init=False)
     in_flight: int = 0
     """Requests in progress. It is freed after the last."""
-
-    def __post_init__(self) -> None:
-        self.costs = {name: Costs(scene.spec.truncate_to) for name, scene in self.scenes.items()}
 
     @property
     def item_columns(self) -> set[str]:
@@ -66,11 +62,11 @@ class Loader:
     def __init__(
         self,
         settings: PodSettings,
-        engine: Engine,
+        executor: Executor,
         connections: Connections,
         recent: Callable[[str], list[RankRequest]],
     ) -> None:
-        self._engine, self._connections, self._recent = engine, connections, recent
+        self._executor, self._connections, self._recent = executor, connections, recent
         self.preparer = Preparer(settings)
         self.pins = TablePins()
         self._cache = self.preparer.cache
@@ -84,6 +80,7 @@ class Loader:
         """The arguments are those of `prepare_table`."""
         preparer = self.preparer
         async with preparer.turn():
+            await preparer.in_thread(library.load)
             # A restart need not wait for a child to start.
             path = None if preparer.has_traffic else await preparer.in_thread(find_table, spec, self._cache, content)
             path = path or await preparer.in_child(prepare_table, spec, self._cache, content, or_stored)
@@ -97,14 +94,14 @@ class Loader:
             scenes = await self.preparer.in_thread(self._open_if_shared, wanted, snapshot)
             if scenes is None:
                 # The child leaves out what is open, so that must stay open even if its release fails meanwhile.
-                scorers = dict(snapshot.scorers)
-                prepared = await self.preparer.in_child(prepare_release, self._job(wanted, snapshot, scorers))
+                predictors = dict(snapshot.predictors)
+                prepared = await self.preparer.in_child(prepare_release, self._job(wanted, snapshot, predictors))
                 scenes = await self.preparer.in_thread(self._open, wanted, snapshot, prepared)
             opened = time.monotonic()
         for scene in scenes.values():
             with concerning(f'scene "{scene.name}"'):
                 tier = Tier.SHADOW if self.preparer.has_traffic else Tier.MAIN
-                await warm_up(scene, self._engine, self._recent(scene.name), tier, strict=wanted.attempt is not None)
+                await warm_up(scene, self._executor, self._recent(scene.name), tier, strict=wanted.attempt is not None)
         seconds = {"download": 0.0, "verify": 0.0, **prepared.seconds}
         seconds |= {"load": opened - began - sum(seconds.values()), "warmup": time.monotonic() - opened}
         facts = {use.name: use.bundle.facts for scene in scenes.values() for use in scene.blueprint.uses}
@@ -127,7 +124,7 @@ class Loader:
     def close(self) -> None:
         self.preparer.close()
 
-    def _job(self, wanted: DesiredRelease, snapshot: Snapshot, scorers: Iterable[str]) -> Job:
+    def _job(self, wanted: DesiredRelease, snapshot: Snapshot, predictors: Iterable[str]) -> Job:
         digests = {ref.sha256 for ref in wanted.release.bundles.values()}
         return Job(
             release=wanted.release,
@@ -137,7 +134,7 @@ class Loader:
             free_bytes=self.preparer.usable_bytes - machine.resident_bytes(),
             feature_versions=wanted.feature_versions,
             open_bundles={sha256: bundle for sha256, bundle in self._bundles.items() if sha256 in digests},
-            open_scorers=set(scorers),
+            open_predictors=set(predictors),
             pins=self.pins.contents(),
         )
 
@@ -157,10 +154,10 @@ class Loader:
         for name, bundle in bundles.items():
             with concerning(f'bundle "{name}"', name):
                 check_versions(bundle.facts, wanted.feature_versions)
-        blueprints, scorers = self._draw(wanted, snapshot, bundles, tables), dict(snapshot.scorers)
-        if any(use.key not in scorers for blueprint in blueprints for use in blueprint.uses):
+        blueprints, predictors = self._draw(wanted, snapshot, bundles, tables), dict(snapshot.predictors)
+        if any(use.key not in predictors for blueprint in blueprints for use in blueprint.uses):
             return None
-        return self._compile(blueprints, snapshot, tables, scorers)
+        return self._compile(blueprints, snapshot, tables, predictors)
 
     def _open(self, wanted: DesiredRelease, snapshot: Snapshot, prepared: Prepared) -> dict[str, CompiledScene]:
         bundles = {name: self._share_bundle(bundle) for name, bundle in prepared.bundles.items()}
@@ -169,12 +166,12 @@ class Loader:
             for store in used_stores(wanted.release, wanted.scenes)
             if store.table
         }
-        blueprints, scorers = self._draw(wanted, snapshot, bundles, tables), dict(snapshot.scorers)
+        blueprints, predictors = self._draw(wanted, snapshot, bundles, tables), dict(snapshot.predictors)
         for use in (use for blueprint in blueprints for use in blueprint.uses):
-            if use.key not in scorers:
-                scorer = Scorer(use.plan, self._model(use, prepared), snapshot.items, prepared.stored)
-                scorers[use.key] = snapshot.scorers[use.key] = scorer
-        return self._compile(blueprints, snapshot, tables, scorers)
+            if use.key not in predictors:
+                predictor = Predictor(use.plan, self._model(use, prepared), snapshot.items, prepared.stored)
+                predictors[use.key] = snapshot.predictors[use.key] = predictor
+        return self._compile(blueprints, snapshot, tables, predictors)
 
     def _share_table(self, spec: Table, table: MappedTable) -> MappedTable:
         return self._tables.setdefault((spec.source, table.pin.content), table)
@@ -211,12 +208,12 @@ class Loader:
         blueprints: Iterable[Blueprint],
         snapshot: Snapshot,
         tables: Mapping[str, MappedTable],
-        scorers: Mapping[str, Scorer],
+        predictors: Mapping[str, Predictor],
     ) -> dict[str, CompiledScene]:
         scenes = {}
         for blueprint in blueprints:
-            own = {use.key: scorers[use.key] for use in blueprint.uses}
-            resources = Resources(self._engine.workers, snapshot.items, tables, own, self._connections)
+            own = {use.key: predictors[use.key] for use in blueprint.uses}
+            resources = Resources(self._executor.workers, snapshot.items, tables, own, self._connections)
             scenes[blueprint.scene.name] = CompiledScene(blueprint, resources)
         return scenes
 

@@ -22,8 +22,10 @@ from rankplane.contract.ranker_pb2 import (
 )
 from rankplane.contract.report import ExperimentLoad, Report
 from rankplane.engine.admission.dispatch import Dispatcher
-from rankplane.engine.engine import Engine
+from rankplane.engine.context import RequestContext
+from rankplane.engine.executor import Executor
 from rankplane.engine.request import MAX_MESSAGE_BYTES, check_request
+from rankplane.engine.steps.predicting import EMBEDDING
 from rankplane.engine.workers import Tier, Workers
 from rankplane.pod import machine
 from rankplane.pod.peers import Peers
@@ -48,7 +50,7 @@ class Ranker:
     def __init__(self, settings: PodSettings) -> None:
         pa.set_cpu_count(1)
         pa.set_io_thread_count(1)
-        self._engine = Engine(Workers(settings.cores, machine.cpus() if settings.pinning != "Shared" else ()))
+        self._executor = Executor(Workers(settings.cores, machine.cpus() if settings.pinning != "Shared" else ()))
         self._peers = Peers(settings.tls)
         self._forwarder = Forwarder(self._peers)
         connections = Connections(settings.secrets, self._peers)
@@ -56,15 +58,15 @@ class Ranker:
         self._port, self._relay = settings.port, FeedbackRelay(settings.tls)
         self._feedback = Feedback(self._recorder, self._relay)
         self._recorder.metrics.sources.append(self._relay.metrics)
-        self._loader = Loader(settings, self._engine, connections, self._recorder.recent)
+        self._loader = Loader(settings, self._executor, connections, self._recorder.recent)
         self.reconciler = RankerReconciler(settings, self._loader, connections)
-        self._dispatcher = dispatcher = Dispatcher(self._engine)
+        self._dispatcher = dispatcher = Dispatcher(self._executor)
         self._recorder.metrics.sources.append(
             lambda: overload_families(
                 dispatcher.main.ladder.rung, dispatcher.main.limit.candidates, dispatcher.loop_lag
             )
         )
-        self._ranking = Ranking(self.reconciler, self._engine, self._dispatcher, self._recorder, self._forwarder)
+        self._ranking = Ranking(self.reconciler, self._executor, self._dispatcher, self._recorder, self._forwarder)
         self.reconciler.boot()
         if self.reconciler.assignment:
             self._recorder.follow(self.reconciler.assignment)
@@ -112,7 +114,7 @@ class Ranker:
         await self._relay.close()
         await self._peers.close()
         self._loader.close()
-        self._engine.workers.close()
+        self._executor.workers.close()
 
     def _with_quota_use(self, load: ExperimentLoad) -> ExperimentLoad:
         meter = self._dispatcher.meter(load.name)
@@ -137,19 +139,21 @@ class Ranker:
         if release is None:
             raise UnavailableError(f'the model group that serves scene "{name}" did not answer')
         scene = release.scenes[name]
-        graph = scene.embedding_graph(asked.node)
-        run = await self._engine.execute(graph, scene.new_run(request, arrived, deadline, Tier.MAIN))
-        if isinstance(run.error, RequestError):
-            raise run.error
-        if run.result is None:
-            cause = run.error if isinstance(run.error, RankplaneError | None) else repr(run.error)
+        node, schedule = scene.embedding(asked.node)
+        execution = await self._executor.execute(schedule, RequestContext(request, arrived, deadline, Tier.MAIN))
+        if isinstance(error := execution.error, RequestError):
+            raise error
+        if EMBEDDING not in execution.results:
+            cause = error if isinstance(error, RankplaneError | None) else repr(error)
             raise UnavailableError(f"no embedding: {cause or 'the time ran out'}")
         provenance = Provenance(
             release=release.id,
             scene=name,
-            bundles={(node := graph.steps[graph.last].node): scene.blueprint.models[node].name},
+            bundles={node: scene.blueprint.models[node].name},
             epoch=routes.epoch,
             bucket=experiment_bucket(asked.user_id or asked.request_id),
             served_at_unix_ms=int(time.time() * 1000),
         )
-        return EmbeddingResponse(vector=run.result.tolist(), provenance=provenance).SerializeToString()
+        return EmbeddingResponse(
+            vector=execution.results[EMBEDDING].tolist(), provenance=provenance
+        ).SerializeToString()

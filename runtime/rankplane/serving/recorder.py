@@ -20,10 +20,10 @@ from rankplane.contract.errors import RankplaneError
 from rankplane.contract.pod import PodSettings
 from rankplane.contract.ranker_pb2 import Provenance, RankRequest
 from rankplane.contract.sources import Dump
-from rankplane.engine.run import Run
+from rankplane.engine.context import Execution
+from rankplane.serving.answers import answer_of
 from rankplane.serving.inspection import dump_records
 from rankplane.serving.loader import LoadedRelease
-from rankplane.serving.results import answer_of
 from rankplane.telemetry.answer import Answer
 from rankplane.telemetry.dump import Dumper
 from rankplane.telemetry.joining import MOST_BYTES
@@ -53,7 +53,7 @@ class Recorder:
     def __init__(self, settings: PodSettings, metrics: Metrics) -> None:
         self._ledger = Ledger(joining_bytes=min(settings.memory_bytes // _JOINING_MEMORY_PARTS, MOST_BYTES))
         self._metrics = metrics
-        self._replied: deque[tuple[Run, LoadedRelease, Provenance, str, Any, float]] = deque()
+        self._replied: deque[tuple[Execution, LoadedRelease, Provenance, str, Any, float]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self.traces = settings.tracing is not None
         self.sheds_shadows = settings.shed_shadows
@@ -99,12 +99,13 @@ class Recorder:
     def wants_coverage(self, shadowed: bool) -> bool:
         return random.random() * (_COVERAGE_PERIOD_IN_SHADOW if shadowed else self._coverage_period) < 1
 
-    def note(self, run: Run, release: LoadedRelease, provenance: Provenance, user: str, metadata: Any) -> None:
+    def note(
+        self, execution: Execution, release: LoadedRelease, provenance: Provenance, user: str, metadata: Any
+    ) -> None:
         """Called just before the reply, and does none of the work then."""
         release.in_flight += 1
-        self._replied.append((run, release, provenance, user, metadata, time.monotonic()))
-        # A worker may still be at a run that was cut short, so that one is read before it changes.
-        if run.result is None or len(self._replied) == _BATCH_REQUESTS:
+        self._replied.append((execution, release, provenance, user, metadata, time.monotonic()))
+        if len(self._replied) == _BATCH_REQUESTS:
             asyncio.get_running_loop().call_soon(self._record_batch, _TURN_SECONDS)
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._record_batch, _TURN_SECONDS)
@@ -126,21 +127,27 @@ class Recorder:
             asyncio.get_running_loop().call_soon(self._record_batch, seconds)
 
     def _record(
-        self, run: Run, release: LoadedRelease, provenance: Provenance, user: str, metadata: Any, ended: float
+        self,
+        execution: Execution,
+        release: LoadedRelease,
+        provenance: Provenance,
+        user: str,
+        metadata: Any,
+        ended: float,
     ) -> None:
         release.in_flight -= 1
-        answer = answer_of(run, provenance.release, provenance.scene, provenance.experiment, user, ended)
+        answer = answer_of(execution, provenance.release, provenance.scene, provenance.experiment, user, ended)
         answer.declared_kinds = release.scenes[answer.scene].declared_kinds
         self._ledger.record(answer)
         self._metrics.observe(answer)
         if self._tracer:
-            self._tracer.trace(answer, metadata, time.time() - (time.monotonic() - run.arrived))
+            self._tracer.trace(answer, metadata, time.time() - (time.monotonic() - execution.context.arrived))
         if answer.error:
-            self._log_error(answer, run)
-        elif not answer.degradation and len(run.rows):
-            self._recent[answer.scene].append(run.request)
-        if self.dumper and run.result is not None and self.dumper.sampled(answer.request_id):
-            self.dumper.offer(partial(dump_records, run, release.scenes[answer.scene], provenance))
+            self._log_error(answer, execution)
+        elif not answer.degradation and execution.ranked and len(execution.ranked.scores):
+            self._recent[answer.scene].append(execution.context.request)
+        if self.dumper and execution.ranked and self.dumper.sampled(answer.request_id):
+            self.dumper.offer(partial(dump_records, execution, release.scenes[answer.scene], provenance))
 
     def _dump_losses(self) -> Iterator[Metric]:
         if dumper := self.dumper:
@@ -156,9 +163,9 @@ class Recorder:
         except RankplaneError as error:
             log.warning("the dump is off: %s", error)
 
-    def _log_error(self, answer: Answer, run: Run) -> None:
+    def _log_error(self, answer: Answer, execution: Execution) -> None:
         if time.monotonic() - self._logged_at > _LOG_ERRORS_EVERY_SECONDS:
             self._logged_at = time.monotonic()
-            unexpected = None if isinstance(run.error, RankplaneError) else run.error
+            unexpected = None if isinstance(execution.error, RankplaneError) else execution.error
             extra = {"release": answer.release, "scene": answer.scene, "experiment": answer.experiment}
-            log.error("a request failed: %s", run.error, exc_info=unexpected, extra=extra)
+            log.error("a request failed: %s", execution.error, exc_info=unexpected, extra=extra)

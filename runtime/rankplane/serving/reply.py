@@ -8,7 +8,7 @@ from rankplane.columns import Array
 from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.contract.ranker_pb2 import Numbers, Provenance, RankResponse
 from rankplane.contract.scenes import Scene
-from rankplane.engine.run import Level, Run
+from rankplane.engine.context import Execution, Level, Ranked
 
 _WIRE_FLOAT = np.dtype("<f4")
 _LENGTH_DELIMITED = 2
@@ -32,37 +32,36 @@ def default_reply(scene: Scene, candidates: int, provenance: Provenance, predict
     return _encoded(np.full(candidates, scene.default_score, np.float32), zeros, provenance) + defaulted
 
 
-def reply_of(run: Run, scene: CompiledScene, provenance: Provenance) -> bytes:
+def reply_of(execution: Execution, scene: CompiledScene, provenance: Provenance) -> bytes:
     """Protobuf reads messages that are joined end to end as one."""
-    late = RankResponse(late_nodes=list(run.late)).SerializeToString() if run.late else b""
-    scores = run.result
-    if scores is None:
-        return default_reply(scene.spec, run.candidates, provenance, scene.prediction_keys) + late
-    if run.degradation:
-        provenance.degradation = run.degradation.value  # type: ignore[assignment]
-    for node in scene.blueprint.models:
-        provenance.bundles[node] = run.slots[node].model.name
-    finite = np.isfinite(scores)
-    if run.positions is None and 0 not in finite.tobytes():
-        return _encoded(scores, run.predictions, provenance) + late
-    return _with_defaults(run, scores, finite, scene.spec.default_score, provenance) + late
+    late = RankResponse(late_nodes=list(execution.late)).SerializeToString() if execution.late else b""
+    ranked, count = execution.ranked, execution.context.candidates
+    if ranked is None:
+        return default_reply(scene.spec, count, provenance, scene.prediction_keys) + late
+    if ranked.degradation:
+        provenance.degradation = ranked.degradation.value  # type: ignore[assignment]
+    for node, bundle in ranked.bundles.items():
+        provenance.bundles[node] = bundle
+    finite = np.isfinite(ranked.scores)
+    if ranked.positions is None and 0 not in finite.tobytes():
+        return _encoded(ranked.scores, ranked.predictions, provenance) + late
+    return _with_defaults(ranked, count, finite, scene.spec.default_score, provenance) + late
 
 
-def _with_defaults(run: Run, scores: Array, finite: Array, default: float, provenance: Provenance) -> bytes:
+def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float, provenance: Provenance) -> bytes:
     """A candidate whose score is not finite gets the default, as do unknown and truncated ones."""
-    count = run.candidates
-    scored = (np.arange(count) if run.positions is None else run.positions)[finite]
+    scored = (np.arange(count) if ranked.positions is None else ranked.positions)[finite]
 
     def spread(column: Array, filler: float) -> Array:
         whole = np.full(count, filler, np.float32)
         whole[scored] = column[finite]
         return whole
 
-    predictions = {key: spread(column, 0) for key, column in run.predictions.items()}
+    predictions = {key: spread(column, 0) for key, column in ranked.predictions.items()}
     defaulted = np.ones(count, bool)
     defaulted[scored] = False
     rest = RankResponse(defaulted=defaulted.nonzero()[0].tolist())
-    return _encoded(spread(scores, default), predictions, provenance) + rest.SerializeToString()
+    return _encoded(spread(ranked.scores, default), predictions, provenance) + rest.SerializeToString()
 
 
 def _encoded(scores: Array, predictions: Mapping[str, Array], provenance: Provenance) -> bytes:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.engine.admission.lane import Lane
-from rankplane.engine.engine import Engine
-from rankplane.engine.run import Run
+from rankplane.engine.context import Execution, RequestContext
+from rankplane.engine.executor import Executor
 from rankplane.engine.workers import Tier
+from rankplane.serving.answers import answer_of
 from rankplane.serving.loader import LoadedRelease
-from rankplane.serving.results import answer_of
 from rankplane.telemetry.answer import Answer
 
 _IN_PROGRESS_A_WORKER = 4
@@ -18,15 +18,15 @@ _GIVE_UP_SECONDS = 5.0
 
 
 class Shadows:
-    def __init__(self, engine: Engine, main: Lane, record: Callable[[Answer, Answer], None], sheds: bool) -> None:
-        self._engine, self._main, self._record, self._sheds = engine, main, record, sheds
+    def __init__(self, executor: Executor, main: Lane, record: Callable[[Answer, Answer], None], sheds: bool) -> None:
+        self._executor, self._main, self._record, self._sheds = executor, main, record, sheds
         self._running: set[asyncio.Task[None]] = set()
 
     @property
     def has_room(self) -> bool:
         if not self._sheds:
             return True
-        return len(self._running) < _IN_PROGRESS_A_WORKER * self._engine.workers.count and not self._main.is_pressed
+        return len(self._running) < _IN_PROGRESS_A_WORKER * self._executor.workers.count and not self._main.is_pressed
 
     def start(self, request: RankRequest, answered: Answer, stable: LoadedRelease, candidate: LoadedRelease) -> None:
         if self.has_room and not answered.degradation:
@@ -38,9 +38,9 @@ class Shadows:
         self, request: RankRequest, answered: Answer, stable: LoadedRelease, candidate: LoadedRelease
     ) -> None:
         scene = candidate.scenes[answered.scene]
-        run = await self._run(request, candidate, scene.name, light=False, coverage=bool(answered.coverage))
-        answer = answer_of(run, candidate.id, scene.name, "", answered.user, time.monotonic())
-        if run.missed_deadline and answer.run_seconds < _GIVE_UP_SECONDS / 2:
+        execution = await self._run(request, candidate, scene.name, light=False, coverage=bool(answered.coverage))
+        answer = answer_of(execution, candidate.id, scene.name, "", answered.user, time.monotonic())
+        if execution.missed_deadline and answer.run_seconds < _GIVE_UP_SECONDS / 2:
             return  # It was crowded out, which says nothing about the candidate.
         # It ran behind other work, so only its own run time can be held against the deadline.
         answer.missed_deadline |= scene.deadline is not None and answer.run_seconds > scene.deadline
@@ -51,17 +51,20 @@ class Shadows:
                 if light.missed_deadline:
                     return
                 side.error |= light.error is not None
+                predictions = light.ranked.predictions if light.ranked else {}
                 side.predictions = side.predictions | {
-                    f"{key}.light": scores for key, scores in light.predictions.items() if key.split(".")[0] in lights
+                    f"{key}.light": scores for key, scores in predictions.items() if key.split(".")[0] in lights
                 }
         self._record(answered, answer)
 
-    async def _run(self, request: RankRequest, release: LoadedRelease, name: str, light: bool, coverage: bool) -> Run:
+    async def _run(
+        self, request: RankRequest, release: LoadedRelease, name: str, light: bool, coverage: bool
+    ) -> Execution:
         scene, now = release.scenes[name], time.monotonic()
-        run = scene.new_run(request, now, now + _GIVE_UP_SECONDS, Tier.SHADOW)
-        run.light_nodes, run.measure_coverage = scene.blueprint.lights if light else (), coverage
+        context = RequestContext(request, now, now + _GIVE_UP_SECONDS, Tier.SHADOW)
+        context.light_nodes, context.measure_coverage = scene.light_nodes if light else (), coverage
         release.in_flight += 1
         try:
-            return await self._engine.execute(scene.graph, run)
+            return await self._executor.execute(scene.schedule, context)
         finally:
             release.in_flight -= 1

@@ -9,7 +9,7 @@ from rankplane.cache import Cache
 from rankplane.contract.errors import InvalidError, concerning
 from rankplane.contract.pins import Pin
 from rankplane.contract.sources import Items
-from rankplane.engine.scorer import Scorer
+from rankplane.engine.predictor import Predictor
 from rankplane.storage import shown
 from rankplane.stores.items import ItemTable
 from rankplane.stores.table import MappedTable
@@ -27,7 +27,7 @@ class Snapshot:
         """On a starting pod, the pin that it must stand comparison with, as there is no serving snapshot."""
         self.items = ItemTable(self.table, cache, spec.deltas.max_rows if spec.deltas else 0)
         self.updates = ItemUpdates(spec.deltas, self.items, pod) if spec.deltas else None
-        self.scorers: weakref.WeakValueDictionary[str, Scorer] = weakref.WeakValueDictionary()
+        self.predictors: weakref.WeakValueDictionary[str, Predictor] = weakref.WeakValueDictionary()
         """By ModelUse.key, for as long as a release holds them."""
 
     async def catch_up(self) -> None:

@@ -9,9 +9,9 @@ from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.compiler.scenes.trials import Trial, Trials
 from rankplane.contract.errors import InvalidError, RankplaneError, RequestError, UnavailableError
 from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.engine.engine import Engine
-from rankplane.engine.run import Level, Run
-from rankplane.engine.scoring import NoScoresError
+from rankplane.engine.context import Execution, Level, RequestContext
+from rankplane.engine.executor import Executor
+from rankplane.engine.steps.predicting import NoScoresError
 from rankplane.engine.workers import Tier
 
 _MOST_REQUESTS = 32
@@ -20,13 +20,13 @@ _REQUEST_SECONDS = 30.0
 
 
 async def warm_up(
-    scene: CompiledScene, engine: Engine, recent: Sequence[RankRequest], tier: Tier, strict: bool
+    scene: CompiledScene, executor: Executor, recent: Sequence[RankRequest], tier: Tier, strict: bool
 ) -> None:
     """With `strict`, the scene must give finite scores, and its remote models must answer."""
     trials = Trials(scene.blueprint, scene.resources.items, scene.resources.tables)
     refusal = ""
     for kind, batch in trials.batches(recent):
-        runs = await _run_batch(scene, engine, batch, tier)
+        runs = await _run_batch(scene, executor, batch, tier)
         if suited := [run for run in runs if not isinstance(run.error, RequestError)]:
             _check(scene, suited, kind, strict)
             return
@@ -35,22 +35,23 @@ async def warm_up(
         raise InvalidError(f"no request could warm it up{refusal}. Add warmup.jsonl to the model folder.")
 
 
-async def _run_batch(scene: CompiledScene, engine: Engine, batch: Iterator[Trial], tier: Tier) -> list[Run]:
+async def _run_batch(scene: CompiledScene, executor: Executor, batch: Iterator[Trial], tier: Tier) -> list[Execution]:
     levels = [Level.FULL, Level.LIGHT] if scene.blueprint.lights else [Level.FULL]
-    runs: list[Run] = []
+    runs: list[Execution] = []
     began = time.monotonic()
     while len(runs) < _MOST_REQUESTS and (not runs or time.monotonic() - began < _ENOUGH_SECONDS):
-        trial = await engine.call(lambda: next(batch, None), tier)
+        trial = await executor.call(lambda: next(batch, None), tier)
         if trial is None:
             break
         for level in levels:
-            run = scene.new_run(trial.request, time.monotonic(), time.monotonic() + _REQUEST_SECONDS, tier)
-            run.level, run.stand_ins, run.measure_coverage = level, trial.stand_ins, not runs
-            runs.append(await engine.execute(scene.graph, run))
+            now = time.monotonic()
+            context = RequestContext(trial.request, now, now + _REQUEST_SECONDS, tier, level)
+            context.stand_ins, context.measure_coverage = trial.stand_ins, not runs
+            runs.append(await executor.execute(scene.schedule, context))
     return runs
 
 
-def _check(scene: CompiledScene, runs: Sequence[Run], kind: str, strict: bool) -> None:
+def _check(scene: CompiledScene, runs: Sequence[Execution], kind: str, strict: bool) -> None:
     for run in runs:
         if run.error and not isinstance(run.error, NoScoresError):
             cause = run.error if isinstance(run.error, RankplaneError) else repr(run.error)
@@ -60,10 +61,10 @@ def _check(scene: CompiledScene, runs: Sequence[Run], kind: str, strict: bool) -
     if all(run.missed_deadline for run in runs):
         raise UnavailableError(f"no warm-up request finished within {_REQUEST_SECONDS:g} s")
     for node, use in scene.blueprint.models.items():
-        full = [run for run in runs if run.level is Level.FULL]
+        full = [run for run in runs if run.context.level is Level.FULL]
         if full and all(node in run.late for run in full):
             raise UnavailableError(f'node "{node}" is waiting for its remote model: {full[-1].late[node]}')
-        scores = [run.columns[node]["score"] for run in full if node in run.columns and len(run.rows)]
+        scores = [run.results[node].fields["score"] for run in full if run.ranked and len(run.ranked.scores)]
         if scores and not any(np.isfinite(each).any() for each in scores):
             error = InvalidError(
                 f'bundle "{use.name}" gave only non-finite scores (NaN or infinity) on the {kind} warm-up requests. '
@@ -71,6 +72,6 @@ def _check(scene: CompiledScene, runs: Sequence[Run], kind: str, strict: bool) -
             )
             error.bundle = use.name
             raise error
-    results = [run.result for run in runs if run.result is not None and len(run.result)]
+    results = [run.ranked.scores for run in runs if run.ranked and len(run.ranked.scores)]
     if results and not any(np.isfinite(result).any() for result in results):
         raise InvalidError(f"its score gave only non-finite values (NaN or infinity) on the {kind} warm-up requests")

@@ -11,11 +11,11 @@ import farmhash
 import numpy as np
 
 from rankplane.columns import Array
+from rankplane.kernels.codes import INDEX_MIX, INDEX_REMIX, Kernel
+from rankplane.kernels.library import call
 from rankplane.stores.column_files import append_array, map_file, prefault
 
-_MIX, _REMIX, _WORD = 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 2**64 - 1
-# As arrays, because numpy converts a scalar operand at every call.
-_MIX_ARRAY, _REMIX_ARRAY, _HALF = (np.array(number, np.uint64) for number in (_MIX, _REMIX, 32))
+_WORD = 2**64 - 1
 _FILES = ("index.multipliers", "index.slots", "index.keys")
 
 
@@ -57,24 +57,19 @@ class Index:
         )
         self._views = self._multipliers.data, self._slots.data, self._codes.data
         self._shift = 65 - len(self._multipliers).bit_length()
-        self._bucket_shift, self._slot_shift = np.array(self._shift, np.uint64), np.array(self._shift - 1, np.uint64)
 
     def find(self, codes: Array) -> Array:
         """The int64 row of each int64 code, or -1."""
-        hashes = _mixed(codes)
-        multipliers = self._multipliers.take((hashes >> self._bucket_shift).view(np.int64))
-        hashes += multipliers
-        hashes *= multipliers
-        hashes >>= self._slot_shift
-        rows = self._slots.take(hashes.view(np.int64)).astype(np.int64)
-        rows[self._codes.take(rows) != codes] = -1
+        rows = np.empty(len(codes), np.int64)
+        arrays = np.ascontiguousarray(codes), self._multipliers, self._slots, self._codes, rows
+        call(Kernel.FIND_ROWS, arrays, 64 - self._shift)
         return rows
 
     def find_one(self, code: int) -> int:
-        """`find` without numpy's cost for each call. The code may be signed or not."""
+        """`find` without the cost of making arrays. The code may be signed or not."""
         multipliers, slots, codes = self._views
-        mixed = code * _MIX & _WORD
-        mixed = (mixed ^ mixed >> 32) * _REMIX & _WORD
+        mixed = code * INDEX_MIX & _WORD
+        mixed = (mixed ^ mixed >> 32) * INDEX_REMIX & _WORD
         multiplier = multipliers[mixed >> self._shift]
         row = slots[((mixed + multiplier) * multiplier & _WORD) >> self._shift - 1]
         return row if codes[row] in (code, code - 2**64) else -1
@@ -86,7 +81,7 @@ class Index:
 
 def _mixed(codes: Array) -> Array:
     """One to one, so that distinct keys can always be told apart."""
-    hashes: Array = codes.view(np.uint64) * _MIX_ARRAY
-    hashes ^= hashes >> _HALF
-    hashes *= _REMIX_ARRAY
+    hashes: Array = codes.view(np.uint64) * np.uint64(INDEX_MIX)
+    hashes ^= hashes >> np.uint64(32)
+    hashes *= np.uint64(INDEX_REMIX)
     return hashes

@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from rankplane.cache import Cache
 from rankplane.columns import Array, Columns, Derivation
-from rankplane.stores.overlay import Key, Overlay, SlotColumns, Version, patched
+from rankplane.stores.overlay import Epoch, Key, Overlay, Version, patched
 from rankplane.stores.precomputed import Precomputed, find_precomputed
+from rankplane.stores.stored_columns import StoredColumns
 from rankplane.stores.table import Keys, MappedTable
 
 _BACKFILL_ROWS = 1024
@@ -31,7 +32,7 @@ class Derived:
         self.stored = precomputed is not None
         self.bytes = precomputed.bytes if precomputed else 0
         self.derivation = derivation
-        self.slots: SlotColumns | None = None
+        self.columns = StoredColumns(precomputed.columns if precomputed else {})
         self._items = items
         self._precomputed = precomputed
 
@@ -39,21 +40,13 @@ class Derived:
         """`rows` are those that `find` gave for this request, without any -1."""
         if self._precomputed is None:
             return self.derivation.compute(self._items.take(rows, self.derivation.fields))
-        columns = self._precomputed.take(rows)
-        if self.slots is not None:
-            first_slot = self._items.table.rows
-            positions = (rows >= first_slot).nonzero()[0]
-            if len(positions):
-                self.slots.lay_over(columns, positions, rows.take(positions) - first_slot)
-        return columns
+        return self.columns.take(rows)
 
 
 class ItemTable:
-    """Reading is safe from any thread and takes no lock. Rows are good for one request: do not keep them."""
+    """Reading is safe from any thread and takes no lock. Rows stay good while the reader holds `epoch`."""
 
-    def __init__(
-        self, table: MappedTable, cache: Cache, max_overlay_rows: int = 0, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, table: MappedTable, cache: Cache, max_overlay_rows: int = 0) -> None:
         table.prefault()
         self.table = table
         self.schema = table.schema
@@ -61,7 +54,8 @@ class ItemTable:
         self.dropped = 0
         """Upserts that found the overlay full."""
         self._cache = cache
-        self._clock = clock
+        self.epoch = Epoch()
+        """Take it before `find`."""
         self._overlay: Overlay | None = None
         self._attached: weakref.WeakValueDictionary[str, Derived] = weakref.WeakValueDictionary()
         self._updated: weakref.WeakSet[Derived] = weakref.WeakSet()
@@ -103,14 +97,15 @@ class ItemTable:
             return derived
 
     def can_apply(self, changes: int) -> bool:
-        """False for a few seconds when updates come faster than replaced rows can be reused."""
+        """False while slow readers hold all the spare rows."""
         with self._writing:
             return self._overlay is None or self._overlay.has_spare(changes)
 
     def apply(self, changes: Sequence[Change]) -> None:
         """Applies the changes in order, once `can_apply` allows. If a derivation raises, nothing has changed."""
         with self._writing:
-            overlay = self._overlay = self._overlay or Overlay(self.table, self.max_overlay_rows, self._clock)
+            overlay = self._overlay = self._overlay or Overlay(self.table, self.max_overlay_rows)
+            overlay.reclaim()
             keys: list[Any] = list(dict.fromkeys(change.key for change in changes))
             bases, old_rows = overlay.locate(keys)
             changed, dropped = self._merge(overlay, dict(zip(keys, old_rows.tolist(), strict=True)), changes)
@@ -120,10 +115,11 @@ class ItemTable:
                 computed = self._compute(list(self._updated), versions)
                 slots = overlay.store(versions)
                 for derived, columns in computed.items():
-                    _write(derived, overlay, slots, columns)
+                    derived.columns.write(slots, columns, overlay.capacity)
                 rows[[changed.get(key) is not None for key in keys]] = slots + self.table.rows
             moved = np.flatnonzero(rows != old_rows)
-            overlay.publish([keys[i] for i in moved.tolist()], bases[moved], old_rows[moved], rows[moved])
+            overlay.publish([keys[i] for i in moved.tolist()], bases[moved], old_rows[moved], rows[moved], self.epoch)
+            self.epoch = Epoch()
             self.dropped += dropped
 
     def _merge(
@@ -167,10 +163,5 @@ class ItemTable:
             slots = np.arange(start, min(start + _BACKFILL_ROWS, used))
             with self._writing:
                 versions = [overlay.version(row) for row in (slots + self.table.rows).tolist()]
-                _write(derived, overlay, slots, self._compute([derived], versions)[derived])
+                derived.columns.write(slots, self._compute([derived], versions)[derived], overlay.capacity)
             time.sleep(0.001)  # Locks are not fair: without a pause, updates would wait for the whole backfill.
-
-
-def _write(derived: Derived, overlay: Overlay, slots: Array, columns: Columns) -> None:
-    derived.slots = derived.slots or SlotColumns(overlay.capacity)
-    derived.slots.write(slots, columns)

@@ -47,36 +47,21 @@ def precomputed_bytes(table: MappedTable, derivation: Derivation) -> int:
 class Precomputed:
     def __init__(self, path: Path, rows: int) -> None:
         self._lease = Lease(path)
-        self._columns: dict[str, Array | Ragged] = {}
+        self.columns: dict[str, Array | Ragged] = {}
         self.bytes = 0
         for number, (name, shape) in enumerate(_SHAPES_BY_NAME.validate_json((path / _SHAPES).read_bytes()).items()):
             values = self._map(path / f"{number}.values", shape.dtype)
             if shape.ragged:
                 offsets = self._map(path / f"{number}.offsets", "int64")
-                self._columns[name] = Ragged(offsets, values.reshape(len(values) // math.prod(shape.each), *shape.each))
+                self.columns[name] = Ragged(offsets, values.reshape(len(values) // math.prod(shape.each), *shape.each))
             else:
-                self._columns[name] = values.reshape(rows, *shape.each)
-
-    def take(self, rows: Array) -> dict[str, Array | Ragged]:
-        """Fresh arrays. A row outside the table gives the nearest one inside."""
-        return {
-            name: _take_ragged(column, rows) if isinstance(column, Ragged) else column.take(rows, 0, mode="clip")
-            for name, column in self._columns.items()
-        }
+                self.columns[name] = values.reshape(rows, *shape.each)
 
     def _map(self, path: Path, dtype: str) -> Array:
         buffer = map_file(path)
         prefault(buffer)
         self.bytes += buffer.size
         return np.frombuffer(buffer, dtype)
-
-
-def _take_ragged(column: Ragged, rows: Array) -> Ragged:
-    starts = column.offsets[:-1].take(rows, mode="clip")
-    lengths = column.offsets[1:].take(rows, mode="clip") - starts
-    offsets = np.zeros(len(rows) + 1, np.int64)
-    lengths.cumsum(out=offsets[1:])
-    return Ragged(offsets, column.values.take((starts - offsets[:-1]).repeat(lengths) + np.arange(offsets[-1]), 0))
 
 
 def _key(table: MappedTable, derivation: Derivation) -> str:

@@ -1,5 +1,6 @@
 """Keeps an item table current from its Kafka topic."""
 
+import gc
 import logging
 import time
 
@@ -76,6 +77,7 @@ class ItemUpdates:
         while not self._items.can_apply(len(parsed)):
             if self._follower.stopping.wait(_ROOM_POLL_SECONDS):
                 return
+            gc.collect()  # A failed request's traceback may be all that still holds its rows.
         if parsed:
             self._apply(parsed)
 

@@ -8,16 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from rankplane.columns import Array
+from rankplane.compiler.features.arithmetic import in_float32
 from rankplane.compiler.features.blocks import labelled_parts
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
-from rankplane.compiler.features.lists import Pad
-from rankplane.compiler.features.numeric import Truncate
+from rankplane.compiler.features.lowering import padded
 from rankplane.compiler.features.offline import Catalogue, RowProgram, lowering_for_rows
 from rankplane.compiler.features.operators import RaggedSide
 from rankplane.compiler.features.terms import Term
 from rankplane.contract.errors import InvalidError
 from rankplane.engine.features.column import Column, from_arrow
 from rankplane.engine.features.kinds import Kind
+from rankplane.kernels.codes import Op
 
 
 @dataclass
@@ -34,21 +35,22 @@ class Finding:
 class Audit:
     def __init__(self, file: FeatureFile, catalogue: Catalogue | None = None) -> None:
         self._file, self._catalogue = file, catalogue
-        self._compiled: dict[object, tuple[dict[str, Term], RowProgram]] = {}
+        self._lowered: dict[object, dict[str, Term]] = {}
+        self._programs: dict[tuple[Term, ...], RowProgram] = {}
         self.findings: dict[str, Finding] = {}
 
     def add(self, rows: pa.RecordBatch, served: Mapping[str, "pa.Array[Any]"], request_ids: "pa.Array[Any]") -> None:
         """`rows` has columns named like fields, and `served` is keyed as by `FeaturePlan.named`."""
         key = tuple(rows.schema), tuple(served)
-        if key not in self._compiled:
-            terms = self._lower(rows.schema, list(served))
-            self._compiled[key] = terms, RowProgram(terms.values(), self._catalogue)
-        terms, program = self._compiled[key]
-        results = program.run(rows)
-        for label, term in terms.items():
-            online = from_arrow(served[label])
-            is_ragged = isinstance(self._file.by_name.get(label), RaggedSide)
-            offline = _as_served(results[program.places[term]], online, pad=term.width is None and not is_ragged)
+        if key not in self._lowered:
+            self._lowered[key] = self._lower(rows.schema, list(served))
+        given = {label: from_arrow(served[label]) for label in self._lowered[key]}
+        terms = tuple(self._as_served(label, term, given[label]) for label, term in self._lowered[key].items())
+        if terms not in self._programs:
+            self._programs[terms] = RowProgram.of_terms(terms, self._catalogue)
+        computed = self._programs[terms].columns(rows)
+        for (label, online), term in zip(given.items(), terms, strict=True):
+            offline = computed[term.key]
             different = _differing_rows(online, offline)
             finding = self.findings[label]
             finding.rows += rows.num_rows
@@ -75,14 +77,12 @@ class Audit:
                 finding.problem = f"It was served, and {FILE_NAME} has no such feature of numbers."
         return terms
 
-
-def _as_served(offline: Column, online: Column, pad: bool) -> Column:
-    if pad:
-        offline = Pad(int(online.lengths().max(initial=1)), 0).many(offline)
-    with np.errstate(all="ignore"):
+    def _as_served(self, label: str, term: Term, online: Column) -> Term:
+        if term.width is None and not isinstance(self._file.by_name.get(label), RaggedSide):
+            term = padded(term, int(online.lengths().max(initial=1)), 0)
         if online.kind is Kind.INTEGER:
-            return Truncate().many(offline)
-        return offline._replace(values=offline.values.astype(np.float32).astype(np.float64))
+            return term.then(Op.TO_INTEGER, Kind.INTEGER)
+        return in_float32(term.then(Op.TO_FLOAT, Kind.FLOAT))
 
 
 def _differing_rows(online: Column, offline: Column) -> Array:

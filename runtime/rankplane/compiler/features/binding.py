@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from rankplane.columns import Scope
+from rankplane.compiler.features.assembler import in_python
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
-from rankplane.compiler.features.numeric import Expression, Rate
 from rankplane.compiler.features.operators import BaseFeature, Feature
-from rankplane.compiler.features.program import fields_of
-from rankplane.compiler.features.terms import Term, run_inputs
+from rankplane.compiler.features.terms import Term, constant, fields_of, run_inputs
 from rankplane.contract.errors import InvalidError, suggestion
 from rankplane.engine.features.fields import Field
 from rankplane.engine.features.kinds import Kind, ValueType, coerce, type_of_arrow, type_of_value
 from rankplane.engine.features.reading import Absent, Role, Use, encode
+from rankplane.kernels.codes import Op
 
 
 class Source(NamedTuple):
@@ -66,10 +66,8 @@ class Binding:
         encoded = last_resort if default is None else self._encoded(default, role, listed)
         # A type that arrives with the value is checked on each run, and a mistake is then the field's.
         use = Use(role, listed, given, encoded, fields_of([term])[0] if is_field or not given else None)
-        inputs = [term] if term.scope is Scope.REQUEST else [term, run_inputs(term.scope)]
-
-        if is_field or _can_give_nan(term):
-            self.absences.append(Term(Absent(use), inputs, Kind.FLAG, listed=False))
+        if is_field or term.may_be_nan:
+            self.absences.append(_absence(term, use))
         if not is_field:
             self.features.append(name)
             if role is Role.PASSED and listed == term.listed and (encoded is None or term.kind is Kind.INTEGER):
@@ -77,7 +75,9 @@ class Binding:
         kind = role.result(term.kind)
         if role is Role.PASSED and kind and default is not None and type_of_value(default).kind is Kind.FLOAT:
             kind = Kind.FLOAT
-        return Term(use, inputs, kind, listed=listed, width=term.width if term.listed else None)
+        if term.in_kernel and term.kind and listed == term.listed and role in (Role.BITS, Role.NUMBER, Role.PASSED):
+            return _used_in_kernel(term, use, kind)
+        return Term(use, _read_by_python(term), kind, listed=listed, width=term.width if term.listed else None)
 
     def _encoded(self, default: Any, role: Role, listed: bool) -> Any:
         for each in default if isinstance(default, list) else [default]:
@@ -130,8 +130,22 @@ class Binding:
         return stored
 
 
-def _can_give_nan(term: Term) -> bool:
-    return isinstance(term.step, Expression) or (isinstance(term.step, Rate) and term.step.weight == 0)
+def _read_by_python(term: Term) -> list[Term]:
+    return [in_python(term)] if term.scope is Scope.REQUEST else [in_python(term), run_inputs(term.scope)]
+
+
+def _absence(term: Term, use: Use) -> Term:
+    if term.in_kernel:
+        return term.then(Op.IS_NAN, Kind.FLAG)
+    return Term(Absent(use), _read_by_python(term), Kind.FLAG, listed=False)
+
+
+def _used_in_kernel(term: Term, use: Use, kind: Kind | None) -> Term:
+    """Another feature's numbers are never null and their type is known, so only NaN is left to deal with."""
+    if use.role is Role.BITS:
+        return term.then(Op.TO_INTEGER, kind)
+    filled = term if term.kind is Kind.INTEGER else term.then(Op.FILL_NAN, kind, constant(float(use.element)))
+    return filled.then(Op.TO_FLOAT, kind) if use.role is Role.NUMBER else filled
 
 
 def _converts(stored: ValueType, declared: ValueType) -> bool:

@@ -1,7 +1,7 @@
-"""Where each model input lies in the blocks, and the writing of results there."""
+"""Where each model input lies in the blocks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,26 +10,24 @@ import pyarrow as pa
 from rankplane.columns import (
     FLOATS,
     INTS,
-    Array,
-    Block,
     Layout,
     ModelInput,
-    Ragged,
     RaggedSlot,
     Sample,
     Scope,
     Slot,
 )
-from rankplane.compiler.features import lists, numeric, operators
+from rankplane.compiler.features import operators
+from rankplane.compiler.features.assembler import Outputs
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
-from rankplane.compiler.features.lowering import Lowering
-from rankplane.compiler.features.program import ItemProgram, Results
+from rankplane.compiler.features.lowering import Lowering, padded
 from rankplane.compiler.features.terms import Term
 from rankplane.contract.errors import InvalidError, suggestion
 from rankplane.engine.features.column import Column, repeated
 from rankplane.engine.features.kinds import Kind
+from rankplane.kernels.codes import Op
 
-_DTYPES = {INTS: np.int64, FLOATS: np.float32}
+_DTYPES: dict[str, type] = {INTS: np.int64, FLOATS: np.float32}
 
 
 class Placed(NamedTuple):
@@ -113,7 +111,7 @@ class Arrangement:
         if first.width is None:
             if wanted is None:
                 raise InvalidError(f"{subject} is a list of no fixed length. Give it a maxLength.")
-            parts = [(label, Term(lists.Pad(wanted, 0), [first], first.kind, listed=True, width=wanted))]
+            parts = [(label, padded(first, wanted, 0))]
         given = sum(term.width or 1 for _, term in parts)
         if wanted not in (None, given):
             raise InvalidError(
@@ -139,12 +137,14 @@ class Arrangement:
         self.ragged[placed.part] = placed
         self._sides[model_input.name] = RaggedSlot(term.scope, placed.part, feature.op)
 
-    def of_scope(self, scope: Scope) -> "BlockShape":
-        return BlockShape(
-            {numbers: width for (each, numbers), width in self._widths.items() if each is scope},
-            [placed for placed in self.placed if placed.slot.scope is scope],
-            [placed for placed in self.ragged.values() if placed.term.scope is scope],
-        )
+    def of_scope(self, scope: Scope) -> Outputs:
+        """The block."""
+        matrices: dict[str, tuple[type, list[Term]]] = {}
+        for _, term, slot in self.placed:
+            if slot.scope is scope:
+                matrices.setdefault(slot.part, (_DTYPES[slot.part], []))[1].append(term)
+        ragged = [placed for placed in self.ragged.values() if placed.term.scope is scope]
+        return Outputs(matrices, {part: (_DTYPES[numbers], term) for part, term, numbers in ragged})
 
     def named(self, sample: Sample) -> dict[str, "pa.Array[Any]"]:
         """What the model is fed, with a value or a list for each candidate."""
@@ -168,77 +168,4 @@ def _numbers_of(model_input: ModelInput) -> str:
 
 
 def _cast(term: Term, numbers: str) -> Term:
-    if numbers == INTS and term.kind is not Kind.INTEGER:
-        return term.then(numeric.Truncate(), Kind.INTEGER)
-    return term
-
-
-class BlockShape(NamedTuple):
-    widths: Mapping[str, int]
-    dense: Sequence[Placed]
-    ragged: Sequence[PlacedRagged]
-
-    @property
-    def terms(self) -> list[Term]:
-        return [placed.term for placed in self.dense] + [placed.term for placed in self.ragged]
-
-
-class BlockWriter:
-    def __init__(self, shape: BlockShape, places: Mapping[Term, int]) -> None:
-        self._parts = [
-            (
-                numbers,
-                width,
-                [
-                    (places[term], slot.start, slot.width if term.listed else 0)
-                    for _, term, slot in shape.dense
-                    if slot.part == numbers
-                ],
-            )
-            for numbers, width in shape.widths.items()
-        ]
-        self._ragged = [(part, places[term], _DTYPES[numbers]) for part, term, numbers in shape.ragged]
-
-    def one(self, results: Results) -> Block:
-        block: dict[str, Array | Ragged] = {}
-        for numbers, _, entries in self._parts:
-            row = []
-            for place, _, list_width in entries:
-                if list_width:
-                    row += results[place]
-                else:
-                    row.append(results[place])
-            block[numbers] = np.array([row], _DTYPES[numbers])
-        for part, place, dtype in self._ragged:
-            block[part] = Ragged(np.array([0, len(results[place])]), np.array(results[place], dtype))
-        return block
-
-    def many(self, results: Results, rows: int) -> dict[str, Any]:
-        block: dict[str, Array | Ragged] = {}
-        for numbers, width, entries in self._parts:
-            matrix = block[numbers] = np.empty((rows, width), _DTYPES[numbers])
-            for place, start, list_width in entries:
-                if list_width:
-                    matrix[:, start : start + list_width] = results[place].values.reshape(rows, list_width)
-                else:
-                    matrix[:, start] = results[place].values
-        for part, place, dtype in self._ragged:
-            block[part] = Ragged(results[place].offsets, results[place].values.astype(dtype, copy=False))
-        return block
-
-
-class ItemBlock(ItemProgram):
-    """The Derivation of the model inputs that depend on the item alone."""
-
-    def __init__(self, shape: BlockShape) -> None:
-        layout = (
-            [tuple(placed.slot[1:]) for placed in shape.dense],
-            [(each.part, each.numbers) for each in shape.ragged],
-        )
-        super().__init__(shape.terms, layout)
-        self._writer = BlockWriter(shape, self._program.places)
-
-    def compute(self, items: pa.RecordBatch) -> Block:
-        results = self._run(items)
-        with np.errstate(all="ignore"):
-            return self._writer.many(results, items.num_rows)
+    return term.then(Op.TO_INTEGER, Kind.INTEGER) if numbers == INTS and term.kind is not Kind.INTEGER else term

@@ -1,4 +1,4 @@
-"""Says what each operator is made of: it turns a feature into terms, choosing steps by the scopes of its inputs."""
+"""Says what each operator is made of: it turns a feature into terms, whatever the scopes of its inputs."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -7,15 +7,20 @@ from itertools import chain
 import numpy as np
 
 from rankplane.columns import Scope
-from rankplane.compiler.features import hashing, lists, numeric, operators
+from rankplane.compiler.features import operators
+from rankplane.compiler.features.arithmetic import calculated, in_float32, lower_formula
 from rankplane.compiler.features.binding import Binding, Source, refusal
 from rankplane.compiler.features.file import FeatureFile
-from rankplane.compiler.features.program import Operands
-from rankplane.compiler.features.sequences import FindItems, SideFeature
-from rankplane.compiler.features.terms import Step, Term, combine, joint_scope, run_inputs
+from rankplane.compiler.features.programs import item_operands
+from rankplane.compiler.features.terms import Operation, Term, constant, run_inputs, word
+from rankplane.engine.features import text
 from rankplane.engine.features.kinds import Kind
 from rankplane.engine.features.reading import Role, encode
+from rankplane.engine.features.sequences import FindItems, SideFeature
+from rankplane.kernels.codes import Op
 
+CROSS_SEED = 0xDECAFCAFFE
+_NO_LIMIT = 1 << 62
 # No text has this fingerprint in practice, so a missing key is found in no map.
 _NO_KEY = 0
 
@@ -57,30 +62,32 @@ class Lowering:
                 bits = inputs.use(first, Role.DIGEST, feature.listed)
                 if feature.seed is not None:
                     bits = _seeded(bits, feature.seed)
-                return _fit(bits.then(hashing.Bucket(feature.buckets), Kind.INTEGER), feature)
+                return _fit(bits.then(Op.BUCKET, Kind.INTEGER, constants=[feature.buckets]), feature)
             case operators.Cross():
                 return _cross(feature, inputs)
             case operators.Vocabulary():
-                known = hashing.Vocabulary(tuple(encode(Role.DIGEST, v) for v in feature.values), feature.buckets)
-                return _fit(inputs.use(first, Role.DIGEST, feature.listed).then(known, Kind.INTEGER), feature)
+                return _fit(_vocabulary(feature, inputs.use(first, Role.DIGEST, feature.listed)), feature)
             case operators.Bucketize() | operators.LogInt() | operators.Log() | operators.Normalise():
-                return _fit(inputs.use(first, Role.NUMBER, feature.listed).then(*_on_numbers(feature)), feature)
+                return _fit(_on_numbers(feature, inputs.use(first, Role.NUMBER, feature.listed)), feature)
             case operators.Rate():
-                return combine(numeric.Rate(feature.prior, feature.weight), _numbers(feature, inputs), Kind.FLOAT)
+                return _rate(feature, *(inputs.use(name, Role.NUMBER) for name in feature.reads))
             case operators.Expression():
-                step = numeric.Expression(feature.parsed.text, feature.parsed)
-                return combine(step, _numbers(feature, inputs), Kind.FLOAT)
+                term = lower_formula(
+                    feature.parsed.tree, {name: inputs.use(name, Role.NUMBER) for name in feature.reads}
+                )
+                term.may_be_nan = True
+                return term
             case operators.Lookup():
                 return _lookup(feature, inputs)
             case operators.Overlap():
                 return _overlap(*(inputs.use(name, Role.BITS, listed=True) for name in feature.reads))
             case operators.Tokenise():
-                split = lists.Tokenise(feature.separator, feature.lowercase)
+                split = text.Tokenise(feature.separator, feature.lowercase)
                 return Term(split, [inputs.use(first, Role.TEXT, listed=True)], Kind.TEXT, listed=True)
             case operators.Keys():
-                return Term(lists.Keys(digested=False), [_heaviest(first, inputs)], Kind.TEXT, listed=True)
+                return Term(text.Keys(digested=False), [_heaviest(first, inputs)], Kind.TEXT, listed=True)
             case operators.Weights():
-                return _fit(Term(lists.Weights(), [_heaviest(first, inputs)], Kind.FLOAT, listed=True), feature)
+                return _fit(Term(text.Weights(), [_heaviest(first, inputs)], Kind.FLOAT, listed=True), feature)
             case operators.ItemSequence():
                 return self._sequence(feature, inputs)
             case operators.RaggedSide():
@@ -104,15 +111,14 @@ class Lowering:
             raise refusal(
                 feature, f"takes its ids from {ids_name}, and an item's features cannot depend on other items."
             )
-        if feature.max_length:
-            ids = Term(lists.Cut(feature.max_length), [ids], ids.kind)
         on_items = Lowering(self._file, {"item": self._catalogue})
         on_items.add([side_name])
         side = on_items._bind(feature).use(side_name, Role.PASSED, own_default=False)
-        derivation = Operands([side])
-        step = SideFeature(derivation.fingerprint, feature.pad, side.kind, derivation, derivation.locate(side))
+        derivation, locations = item_operands([side])
+        step = SideFeature(derivation.fingerprint, feature.pad, side.kind, derivation, locations[side])
         run = run_inputs(ids.scope)
-        return _fit(Term(step, [Term(FindItems(), [ids, run], Kind.INTEGER), run], side.kind), feature)
+        rows = Term(FindItems(feature.max_length), [ids, run], Kind.INTEGER)
+        return _fit(Term(step, [rows, run], side.kind), feature)
 
     def _stack(self, feature: operators.Stack, inputs: Binding) -> Term:
         parts = []
@@ -124,93 +130,107 @@ class Lowering:
             is_id = feature.offsets is not None and inputs.term(name).kind is None and not inputs.term(name).listed
             used = inputs.use(name, Role.PASSED, inputs.term(name).listed, last_resort=0 if is_id else None)
             for label, term in inner or [(name, used)]:
-                parts.append((label, term.then(numeric.Shift(offset), term.kind) if offset else term))
+                parts.append((label, term.then(Op.SHIFT, term.kind, constants=[offset]) if offset else term))
         self.stacks[feature.name] = parts
         terms = [term for _, term in parts]
         kinds, widths = {term.kind for term in terms}, tuple(term.width or 1 for term in terms)
         kind = Kind.FLOAT if Kind.FLOAT in kinds else None if None in kinds else Kind.INTEGER
-        return combine(lists.Stack(widths), terms, kind, listed=True, width=sum(widths))
+        return Term(Operation(Op.STACK, widths), terms, kind, listed=True, width=sum(widths))
+
+
+def padded(term: Term, length: int, pad: float) -> Term:
+    return Term(Operation(Op.PAD, (length,)), [term, constant(pad)], term.kind, listed=True, width=length)
 
 
 def _fit(term: Term, feature: operators.ListFeature) -> Term:
     if feature.max_length is None:
         return term
     if feature.ragged:
-        return Term(lists.Cut(feature.max_length), [term], term.kind)
+        return Term(Operation(Op.CUT, (feature.max_length,)), [term], term.kind, listed=True)
     if term.kind is Kind.INTEGER and isinstance(feature.pad, float):
         raise refusal(feature, f"gives integers, so its pad cannot be {feature.pad}.")
-    return Term(lists.Pad(feature.max_length, feature.pad), [term], term.kind, listed=True, width=feature.max_length)
+    return padded(term, feature.max_length, feature.pad)
 
 
 def _cross(feature: operators.Cross, inputs: Binding) -> Term:
-    def may_be_list(term: Term) -> bool:
-        return feature.listed and (term.listed or term.kind is None)
-
     def read(name: str) -> Term:
-        bits = inputs.use(name, Role.BITS, may_be_list(inputs.term(name)))
-        if bits.listed and bits.scope is Scope.REQUEST and feature.max_length:
-            # The rest can be in no pair that is kept, and would be repeated for every candidate.
-            return Term(lists.Cut(feature.max_length), [bits], Kind.BITS)
-        return bits
+        term = inputs.term(name)
+        return inputs.use(name, Role.BITS, feature.listed and (term.listed or term.kind is None))
 
     first, *rest = map(read, feature.reads)
-    joined = _seeded(first, hashing.CROSS_SEED if feature.seed is None else feature.seed)
+    joined = _seeded(first, CROSS_SEED if feature.seed is None else feature.seed)
     for bits in rest:
-        limit = (feature.max_length or 1) if joined.listed or bits.listed else 1
-        joined = combine(hashing.Join(limit), [joined, bits.then(hashing.Premix(), Kind.BITS)], Kind.BITS)
-    ids = joined.then(hashing.Bucket(feature.buckets), Kind.INTEGER)
+        joined = _joined(joined, bits, (feature.max_length or 1) if joined.listed or bits.listed else 1)
+    ids = joined.then(Op.BUCKET, Kind.INTEGER, constants=[feature.buckets])
     if feature.ragged and not ids.listed:
-        ids = Term(lists.Pad(1, 0), [ids], Kind.INTEGER, listed=True)
+        ids = Term(Operation(Op.CUT, (1,)), [ids], Kind.INTEGER, listed=True)
     return _fit(ids, feature)
+
+
+def _seeded(bits: Term, seed: int) -> Term:
+    return _joined(constant(seed), bits, _NO_LIMIT)
+
+
+def _joined(left: Term, right: Term, limit: int) -> Term:
+    return Term(Operation(Op.JOIN, (limit,)), [left, right.then(Op.PREMIX, Kind.BITS)], Kind.BITS)
+
+
+def _vocabulary(feature: operators.Vocabulary, bits: Term) -> Term:
+    """Known values count from 1. Any other is 0, or one of `buckets` further ids."""
+    ids = {word(encode(Role.DIGEST, value)): id_ for id_, value in enumerate(feature.values, 1)}
+    known = sorted(ids)
+    return bits.then(Op.VOCABULARY, Kind.INTEGER, constants=[feature.buckets, *known, *map(ids.__getitem__, known)])
 
 
 def _lookup(feature: operators.Lookup, inputs: Binding) -> Term:
     entries = inputs.use(feature.reads[0], Role.MAP, own_default=False)
     key = inputs.use(feature.reads[1], Role.DIGEST, own_default=False, last_resort=_NO_KEY)
-    keys = Term(lists.Keys(digested=True), [entries], Kind.BITS, listed=True)
-    weights = Term(lists.Weights(), [entries], Kind.FLOAT, listed=True)
-    if entries.scope is Scope.REQUEST and key.scope is not Scope.REQUEST:
-        table = Term(lists.SortedEntries(), [keys, weights], None)
-        return Term(lists.RequestLookup(feature.default), [table, key], Kind.FLOAT, listed=False)
-    return combine(lists.Lookup(feature.default), [keys, weights, key], Kind.FLOAT, listed=False)
-
-
-def _numbers(feature: operators.Feature, inputs: Binding) -> list[Term]:
-    return [inputs.use(name, Role.NUMBER) for name in feature.reads]
-
-
-def _heaviest(name: str, inputs: Binding) -> Term:
-    return inputs.use(name, Role.MAP).then(lists.Heaviest(), Kind.MAP)
-
-
-def _seeded(bits: Term, seed: int) -> Term:
-    return bits.then(hashing.Premix(), Kind.BITS).then(hashing.Seeded(seed), Kind.BITS)
-
-
-def _on_numbers(
-    feature: operators.Bucketize | operators.LogInt | operators.Log | operators.Normalise,
-) -> tuple[Step, Kind]:
-    match feature:
-        case operators.Bucketize():
-            with np.errstate(over="ignore"):
-                return numeric.Bucketize(tuple(np.array(feature.boundaries, np.float32).tolist())), Kind.INTEGER
-        case operators.LogInt():
-            return numeric.LogInt(feature.scale, feature.max), Kind.INTEGER
-        case operators.Log():
-            return numeric.Log(feature.offset), Kind.FLOAT
-        case operators.Normalise(min=float(low), max=float(high)):
-            return numeric.Normalise(low, high - low, *(feature.clip or (0.0, 1.0))), Kind.FLOAT
-    assert feature.mean is not None and feature.std is not None
-    return numeric.Normalise(feature.mean, feature.std, *(feature.clip or (-math.inf, math.inf))), Kind.FLOAT
+    keys = Term(text.Keys(digested=True), [entries], Kind.BITS, listed=True)
+    weights = Term(text.Weights(), [entries], Kind.FLOAT, listed=True)
+    by_key = [_sorted_by(keys, keys), _sorted_by(weights, keys)]
+    return Term(Operation(Op.LOOKUP), [*by_key, key, constant(float(feature.default))], Kind.FLOAT, listed=False)
 
 
 def _overlap(wanted: Term, offered: Term) -> Term:
-    once = [term for term in (wanted, offered) if term.scope is Scope.REQUEST]
-    if len(once) == 1:
-        other = offered if once[0] is wanted else wanted
-        inputs = [once[0].then(lists.SortedSet(), None), other]
-        common = Term(lists.RequestCountCommon(), inputs, Kind.INTEGER, listed=False)
-    else:
-        common = Term(lists.CountCommon(), [wanted, offered], Kind.INTEGER, listed=False)
-    whole = Term(lists.CountDistinct(), [wanted], Kind.INTEGER, listed=False)
-    return Term(lists.Share(), [common, whole], Kind.FLOAT, scope=joint_scope([wanted, offered]))
+    sets = [Term(Operation(Op.UNIQUE), [_sorted_by(bits, bits)], Kind.BITS) for bits in (wanted, offered)]
+    common = Term(Operation(Op.COUNT_COMMON), sets, Kind.FLOAT, listed=False)
+    whole = Term(Operation(Op.LENGTH), sets[:1], Kind.FLOAT, listed=False)
+    return in_float32(calculated("common / max(whole, 1)", common=common, whole=whole))
+
+
+def _sorted_by(values: Term, keys: Term) -> Term:
+    return values.then(Op.TAKE, values.kind, keys.then(Op.ORDER, Kind.INTEGER))
+
+
+def _heaviest(name: str, inputs: Binding) -> Term:
+    return Term(text.Heaviest(), [inputs.use(name, Role.MAP)], Kind.MAP)
+
+
+def _rate(feature: operators.Rate, hits: Term, trials: Term) -> Term:
+    prior, weight = feature.prior * feature.weight, feature.weight
+    rate = in_float32(
+        calculated("(hits + prior) / (trials + weight)", hits=hits, prior=prior, trials=trials, weight=weight)
+    )
+    rate.may_be_nan = weight == 0
+    return rate
+
+
+def _on_numbers(feature: operators.Bucketize | operators.LogInt | operators.Log | operators.Normalise, x: Term) -> Term:
+    match feature:
+        case operators.Bucketize():
+            with np.errstate(over="ignore"):
+                boundaries = np.array(feature.boundaries, np.float32).tolist()
+            return in_float32(x).then(Op.BUCKETIZE, Kind.INTEGER, constants=list(map(word, boundaries)))
+        case operators.LogInt():
+            scaled = calculated("min(log1p(max(x, 0)) * scale, limit)", x=x, scale=feature.scale, limit=feature.max)
+            return scaled.then(Op.TO_INTEGER, Kind.INTEGER)
+        case operators.Log():
+            return in_float32(calculated("log(max(x, 0) + offset)", x=x, offset=feature.offset))
+        case operators.Normalise(min=float(least), max=float(most)):
+            centre, spread, (low, high) = least, most - least, feature.clip or (0.0, 1.0)
+        case _:
+            assert feature.mean is not None and feature.std is not None
+            centre, spread, (low, high) = feature.mean, feature.std, feature.clip or (-math.inf, math.inf)
+    return in_float32(
+        calculated("clip((x - centre) / spread, low, high)", x=x, centre=centre, spread=spread, low=low, high=high)
+    )

@@ -3,20 +3,21 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from rankplane.columns import ItemReader, Layout, ModelInput, Sample, Scope
+from rankplane.columns import ItemReader, Layout, ModelInput, Sample, Scope, quietly
+from rankplane.compiler.features.assembler import Outputs
 from rankplane.compiler.features.binding import Source
-from rankplane.compiler.features.blocks import Arrangement, BlockWriter, check_inputs_are_fed, input_widths
+from rankplane.compiler.features.blocks import Arrangement, check_inputs_are_fed, input_widths
 from rankplane.compiler.features.file import FeatureFile
 from rankplane.compiler.features.lowering import Lowering
-from rankplane.compiler.features.program import Program, Results, fields_of
-from rankplane.compiler.features.terms import Term, in_order
+from rankplane.compiler.features.programs import Partition
+from rankplane.compiler.features.terms import Term, fields_of, in_order
 from rankplane.engine.features.column import Column
 from rankplane.engine.features.fields import CALLER_SOURCES, Inputs
 from rankplane.engine.features.kinds import DECLARABLE, Kind
 from rankplane.engine.features.reading import Use
+from rankplane.engine.features.routine import as_column
 
 
 class Catalogue(NamedTuple):
@@ -42,17 +43,34 @@ def lowering_for_rows(
 
 
 class RowProgram:
-    def __init__(self, terms: Iterable[Term], catalogue: Catalogue | None) -> None:
-        terms = list(terms)
-        self._program, self._items = Program(terms), catalogue.items if catalogue else None
-        self.places = self._program.places
-        self.fields = fields_of(terms)
+    """Runs the serving routines on rows. `as_read` are terms of Python steps, such as text, that are wanted too."""
 
-    def run(self, rows: pa.RecordBatch) -> Results:
+    def __init__(self, outputs: Outputs, catalogue: Catalogue | None, as_read: Sequence[Term] = ()) -> None:
+        terms = [*outputs.terms, *as_read]
+        self._partition, self._items = Partition(terms), catalogue.items if catalogue else None
+        self._routine, self._as_read, self._fields = self._partition.routine(outputs), as_read, fields_of(terms)
+
+    @classmethod
+    def of_terms(cls, terms: Iterable[Term], catalogue: Catalogue | None) -> "RowProgram":
+        distinct = list(dict.fromkeys(terms))
+        outputs = Outputs(copied={term.key: (None, term) for term in distinct if term.in_kernel})
+        return cls(outputs, catalogue, [term for term in distinct if not term.in_kernel])
+
+    def block(self, rows: pa.RecordBatch) -> dict[str, Any]:
+        return self._run(rows)[0]
+
+    def columns(self, rows: pa.RecordBatch) -> dict[str, Column]:
+        """By the terms' keys."""
+        outputs, results = self._run(rows)
+        columns = {term.key: results[self._partition.places[term]] for term in self._as_read}
+        return columns | {key: as_column(output) for key, output in outputs.items()}
+
+    def _run(self, rows: pa.RecordBatch) -> tuple[dict[str, Any], list[Any]]:
         values: dict[str, dict[str, Any]] = {}
-        for field in self.fields:
+        for field in self._fields:
             values.setdefault(field.source, {})[field.name] = rows.column(str(field))
-        return self._program.run(Inputs(values, rows.num_rows, self._items))
+        results = quietly(self._partition.program.run, Inputs(values, rows.num_rows, self._items))
+        return quietly(self._routine.run, results, {}, rows.num_rows), results
 
 
 class OfflineFeatures:
@@ -62,7 +80,7 @@ class OfflineFeatures:
         lowering = lowering_for_rows(file, schema, catalogue)
         lowering.add(file.by_name)
         self._terms = {name: lowering.terms[name] for name in file.by_name}
-        self._program = RowProgram(self._terms.values(), catalogue)
+        self._program = RowProgram.of_terms(self._terms.values(), catalogue)
         self.schema = pa.schema([(name, _arrow_type(term)) for name, term in self._terms.items()])
         self.needing_declaration = {
             str(use.origin): next(name for name, each in DECLARABLE.items() if each == use.given)
@@ -73,10 +91,8 @@ class OfflineFeatures:
         """With their types. A null gets that type's blank, and a pod cannot know the type of what is left out."""
 
     def compute(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        results, columns = self._program.run(rows), []
-        for term, field in zip(self._terms.values(), self.schema, strict=True):
-            column: Column = results[self._program.places[term]]
-            columns.append(column.to_arrow().cast(field.type, safe=False))
+        computed, typed = self._program.columns(rows), zip(self._terms.values(), self.schema.types, strict=True)
+        columns = [computed[term.key].to_arrow().cast(type_, safe=False) for term, type_ in typed]
         return pa.RecordBatch.from_arrays(columns, schema=self.schema)
 
 
@@ -96,12 +112,8 @@ class OfflineInputs:
         lowering = lowering_for_rows(file, schema, catalogue, inputs)
         lowering.add(each.name for each in inputs)
         arrangement = Arrangement(file, lowering, inputs)
-        shape = arrangement.of_scope(Scope.CANDIDATE)
         self.layout: Layout = arrangement.layout
-        self._program = RowProgram(shape.terms, catalogue)
-        self._writer = BlockWriter(shape, self._program.places)
+        self._program = RowProgram(arrangement.of_scope(Scope.CANDIDATE), catalogue)
 
     def sample(self, rows: pa.RecordBatch) -> Sample:
-        with np.errstate(all="ignore"):
-            block = self._writer.many(self._program.run(rows), rows.num_rows)
-        return Sample(rows.num_rows, {Scope.REQUEST: {}, Scope.ITEM: {}, Scope.CANDIDATE: block})
+        return Sample(rows.num_rows, {Scope.REQUEST: {}, Scope.ITEM: {}, Scope.CANDIDATE: self._program.block(rows)})

@@ -1,54 +1,29 @@
-"""Compiles a feature file for one model. `compile_plan` validates and explains; the plan trusts and runs."""
+"""Compiles a feature file for one model. It validates and explains, so that the engine can trust the result."""
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
-from rankplane.columns import (
-    INTS,
-    Array,
-    Block,
-    Columns,
-    Derivation,
-    ItemReader,
-    Layout,
-    ModelInput,
-    Sample,
-    Scope,
-    quietly,
-)
+from rankplane.columns import Layout, ModelInput, Sample, Scope
 from rankplane.compiler.features.binding import Source
-from rankplane.compiler.features.blocks import Arrangement, BlockWriter, ItemBlock, check_inputs_are_fed, input_widths
-from rankplane.compiler.features.coverage import CoverageProgram
+from rankplane.compiler.features.blocks import Arrangement, check_inputs_are_fed, input_widths
+from rankplane.compiler.features.coverage import compile_coverage
 from rankplane.compiler.features.examples import example, example_types
 from rankplane.compiler.features.file import FeatureFile
-from rankplane.compiler.features.fusion import FusedCrosses, RequestSide, as_fusible
 from rankplane.compiler.features.lowering import Lowering
-from rankplane.compiler.features.program import CandidateProgram, Results, fields_of
-from rankplane.compiler.features.sequences import SideFeature
-from rankplane.compiler.features.terms import in_order
-from rankplane.engine.features.fields import Field, Inputs
+from rankplane.compiler.features.programs import Partition, item_program
+from rankplane.compiler.features.terms import fields_of, in_order
+from rankplane.engine.features.compiled import CompiledFeatures
+from rankplane.engine.features.fields import Field
+from rankplane.engine.features.sequences import SideFeature
 
-__all__ = ["FeaturePlan", "RequestFeatures", "Source", "compile_plan"]
-
-RequestValues = Mapping[str, Mapping[str, object]]
-"""By source and field, plain Python values. What is late or absent is left out."""
-CandidateValues = Mapping[str, Mapping[str, Array | Sequence[object]]]
-"""By source and field, one value a row, with None for a missing one."""
+__all__ = ["FeaturePlan", "Source", "compile_plan"]
 
 
-class RequestFeatures(NamedTuple):
-    """All that was computed once for a request. Shards share it and never change it."""
-
-    block: Block
-    results: Results
-    crosses: RequestSide | None
-
-
-class FeaturePlan:
-    """Immutable. Any number of threads may run it at once."""
+class FeaturePlan(CompiledFeatures):
+    """What the engine runs, and what there is to say about it."""
 
     def __init__(
         self, file: FeatureFile, lowering: Lowering, inputs: Sequence[ModelInput], sources: Mapping[str, Source]
@@ -57,17 +32,15 @@ class FeaturePlan:
         self.layout: Layout = self._arrangement.layout
         request, item, candidate = map(self._arrangement.of_scope, (Scope.REQUEST, Scope.ITEM, Scope.CANDIDATE))
         terms = [*request.terms, *item.terms, *candidate.terms]
-
-        crosses = [cross for placed in candidate.dense if (cross := as_fusible(placed))]
-        fused = {cross.placed for cross in crosses}
-        candidate = candidate._replace(dense=[placed for placed in candidate.dense if placed not in fused])
-        self._program = CandidateProgram(
-            [*request.terms, *candidate.terms, *(cross.request for cross in crosses)], [c.item for c in crosses]
+        partition = Partition([*request.terms, *candidate.terms], stores_items=True)
+        sides = [term.step for term in in_order(terms) if isinstance(term.step, SideFeature)]
+        super().__init__(
+            partition.routine(request),
+            partition.candidate_program(candidate),
+            compile_coverage(file, lowering, [each.name for each in inputs]),
+            item_block=item_program(item) if item.terms else None,
+            sequence_derivations=list({side.fingerprint: side.derivation for side in sides}.values()),
         )
-        places, operands = self._program.places, self._program.operands
-        self._crosses = FusedCrosses(crosses, places, operands) if crosses and operands else None
-        self._request_writer, self._candidate_writer = BlockWriter(request, places), BlockWriter(candidate, places)
-        self._coverage = CoverageProgram(file, lowering, [each.name for each in inputs])
         self._example_types = example_types(terms)
         self._scopes = {term.step: term.scope for term in in_order(terms) if isinstance(term.step, Field)}
 
@@ -81,34 +54,6 @@ class FeaturePlan:
             for name in names
         }
         """Each field that is read, and its type in its source if that is known."""
-        self.item_block: Derivation | None = ItemBlock(item) if item.widths or item.ragged else None
-        self.item_operands: Derivation | None = operands
-        """What `run_candidates` needs of each item."""
-        self.item_coverage: Derivation | None = self._coverage.operands
-        """What `coverage` needs of each item."""
-        sides = [term.step for term in in_order(terms) if isinstance(term.step, SideFeature)]
-        self.sequence_derivations: list[Derivation] = list(
-            {side.fingerprint: side.derivation for side in sides}.values()
-        )
-        self.coverage_names: Sequence[str] = self._coverage.names
-
-    def run_request(self, values: RequestValues, items: ItemReader | None) -> RequestFeatures:
-        results = quietly(self._program.run_request, Inputs(values, 1, items))
-        block = quietly(self._request_writer.one, results)
-        return RequestFeatures(block, results, self._crosses.request_side(results) if self._crosses else None)
-
-    def run_candidates(self, request: RequestFeatures, operands: Any, values: CandidateValues, rows: int) -> Block:
-        """`operands` are the columns of `item_operands` for these rows."""
-        inputs = Inputs(values, rows, request.results[0].items)
-        results = quietly(self._program.run_candidates, request.results, operands, inputs)
-        block = quietly(self._candidate_writer.many, results, rows)
-        if self._crosses and request.crosses:
-            self._crosses.write(request.crosses, operands, block[INTS])
-        return block
-
-    def coverage(self, request: RequestFeatures, items: Columns, values: CandidateValues, rows: int) -> Array:
-        """For each of `coverage_names`, how many rows fell back on a default. `items` are from `item_coverage`."""
-        return self._coverage.count(request.results[0], items, Inputs(values, rows, request.results[0].items))
 
     def named(self, sample: Sample) -> dict[str, "pa.Array[Any]"]:
         """The model's inputs with a value for each candidate. A stack is given by its parts, as `<stack>/<input>`."""

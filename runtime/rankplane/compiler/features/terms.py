@@ -1,18 +1,18 @@
 """The graph that features are compiled to. Equal computations have equal keys, which is how they come to be shared."""
 
+import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from rankplane.columns import Array, Scope
+from rankplane.columns import Scope
 from rankplane.contract.base import digest
-from rankplane.engine.features.column import Column, repeated
-from rankplane.engine.features.fields import Inputs, RunInputs
+from rankplane.engine.features.fields import Field, RunInputs
 from rankplane.engine.features.kinds import Kind
+from rankplane.kernels.codes import Op
 
 
-class Step(Protocol):
-    """One computation in two forms that agree. Its repr must say everything that decides its result."""
+class PythonStep(Protocol):
+    """Reads a field or works on text. Its repr must say everything that decides its result."""
 
     @property
     def one(self) -> Callable[..., Any]:
@@ -23,28 +23,19 @@ class Step(Protocol):
         """On Columns."""
 
 
-class Elementwise:
-    """A step that maps each value by itself, in a list or not."""
+class Operation(NamedTuple):
+    """An instruction for the kernel."""
 
-    def value(self, value: Any) -> Any:
-        raise NotImplementedError
-
-    def array(self, values: Array) -> Array:
-        raise NotImplementedError
-
-    def one(self, value: Any) -> Any:
-        return list(map(self.value, value)) if type(value) is list else self.value(value)
-
-    def many(self, column: Column) -> Column:
-        return Column(self.array(column.values), column.offsets)
+    op: Op
+    constants: tuple[int, ...] = ()
 
 
 class Term:
-    """A step and its inputs. A term without inputs is given the run's Inputs."""
+    """A step and its inputs. A PythonStep without inputs is given the run's Inputs."""
 
     def __init__(
         self,
-        step: Step,
+        step: PythonStep | Operation,
         inputs: Sequence["Term"],
         kind: Kind | None,
         *,
@@ -59,12 +50,16 @@ class Term:
         self.listed: bool = any(term.listed for term in inputs) if listed is None else listed
         self.width = width if self.listed else 1
         """None for lists of differing lengths."""
+        self.in_kernel = isinstance(step, Operation)
+        self.is_constant: bool = self.in_kernel and all(term.is_constant for term in inputs)
         self.scope = scope or joint_scope(inputs)
-        self.key: str = digest([repr(step), self.scope.value, *(term.key for term in inputs)])
+        self.key: str = digest([repr(step), str(kind), self.scope.value, *(term.key for term in inputs)])
+        self.may_be_nan = False
+        """Whether it can be NaN although its inputs are there. Coverage then counts it as missing."""
 
-    def then(self, step: Step, kind: Kind | None) -> "Term":
-        """A step that keeps this term's shape."""
-        return Term(step, [self], kind, width=self.width)
+    def then(self, op: Op, kind: Kind | None, *others: "Term", constants: Sequence[int] = ()) -> "Term":
+        """An operation that keeps this term's shape."""
+        return Term(Operation(op, tuple(constants)), [self, *others], kind, width=self.width)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -73,18 +68,20 @@ class Term:
         return isinstance(other, Term) and self.key == other.key
 
 
+def word(value: float) -> int:
+    """The signed 64-bit word that holds a float, an integer or a fingerprint."""
+    packed = struct.pack("d", value) if isinstance(value, float) else struct.pack("Q", int(value) % (1 << 64))
+    return int(struct.unpack("q", packed)[0])
+
+
+def constant(value: float) -> Term:
+    is_float = isinstance(value, float)
+    return Term(Operation(Op.CONSTANT, (word(value), is_float)), [], Kind.FLOAT if is_float else Kind.INTEGER)
+
+
 def joint_scope(terms: Iterable[Term]) -> Scope:
-    scopes = {term.scope for term in terms}
+    scopes = {term.scope for term in terms if not term.is_constant}
     return scopes.pop() if len(scopes) == 1 else Scope.CANDIDATE if scopes else Scope.REQUEST
-
-
-def combine(
-    step: Step, inputs: Sequence[Term], kind: Kind | None, *, listed: bool | None = None, width: int | None = None
-) -> Term:
-    """A term whose columnar form gets only Columns, with request values repeated for each candidate."""
-    if joint_scope(inputs) is Scope.CANDIDATE:
-        inputs = [_spread(term) if term.scope is Scope.REQUEST else term for term in inputs]
-    return Term(step, inputs, kind, listed=listed, width=width)
 
 
 def in_order(outputs: Iterable[Term], descend: Callable[[Term], bool] = lambda _: True) -> list[Term]:
@@ -101,19 +98,9 @@ def in_order(outputs: Iterable[Term], descend: Callable[[Term], bool] = lambda _
     return list(ordered)
 
 
-@dataclass(frozen=True)
-class Spread:
-    kind: Kind | None
-
-    def many(self, value: Any, inputs: Inputs) -> Column:
-        return repeated(value, self.kind, inputs.rows)
-
-    one = many
+def fields_of(terms: Iterable[Term]) -> list[Field]:
+    return [term.step for term in in_order(terms) if isinstance(term.step, Field)]
 
 
 def run_inputs(scope: Scope) -> Term:
     return Term(RunInputs(), [], None, scope=scope)
-
-
-def _spread(term: Term) -> Term:
-    return Term(Spread(term.kind), [term, run_inputs(Scope.CANDIDATE)], term.kind, width=term.width)

@@ -14,6 +14,7 @@ import pyarrow as pa
 from rankplane.columns import Scope
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
 from rankplane.compiler.features.plan import FeaturePlan, Source, compile_plan
+from rankplane.compiler.scenes.formulas import compile_formula
 from rankplane.contract.base import digest
 from rankplane.contract.errors import InvalidError, concerning, suggestion
 from rankplane.contract.formula import Formula
@@ -46,7 +47,7 @@ class ModelUse:
     bundle: Bundle
     plan: FeaturePlan
     key: str
-    """Equal keys mean the same bundle reading the same kinds of source, so that one scorer serves both."""
+    """Equal keys mean the same bundle reading the same kinds of source, so that one predictor serves both."""
     local: bool
 
 
@@ -87,6 +88,7 @@ class Blueprint:
                 with concerning(f'node "{node.name}"'):
                     self.sources[node.name] = self._add(node)
             self._check_columns("score", self.formula.names, numeric=True)
+        self.score = compile_formula(self.formula, self.sources, self.models)
 
     @property
     def uses(self) -> list[ModelUse]:

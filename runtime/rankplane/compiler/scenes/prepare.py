@@ -24,7 +24,7 @@ from rankplane.contract.sources import Store
 from rankplane.engine.models.local import LocalModel
 from rankplane.engine.models.plan import FORMAT
 from rankplane.engine.models.signature import Signature
-from rankplane.engine.scorer import item_part
+from rankplane.engine.predictor import item_part
 from rankplane.stores.items import ItemTable
 from rankplane.stores.precomputed import precompute, precomputed_bytes
 from rankplane.stores.table import MappedTable, prepare_table
@@ -45,7 +45,7 @@ class Job:
     feature_versions: Sequence[str] | None
     open_bundles: Mapping[str, Bundle]
     """By digest. They take no more memory."""
-    open_scorers: Collection[str]
+    open_predictors: Collection[str]
     pins: Mapping[str, str] = field(default_factory=dict)
     """The content that a table must have, by its source."""
 
@@ -79,11 +79,13 @@ def prepare_release(job: Job) -> Prepared:
     # Half of what is free stays free, for the next release.
     precomputer = _Precomputer(items.table, cache, free_bytes // 2, prepared.stored)
     for blueprint, use in ((each, use) for each in blueprints for use in each.uses):
-        if use.key not in job.open_scorers and use.key not in prepared.models:
+        if use.key not in job.open_predictors and use.key not in prepared.models:
             with concerning(f'bundle "{use.name}"', use.name):
                 if use.local:
                     prepared.models[use.key] = _prepare_model(use, Trials(blueprint, items, tables), cache)
                 precomputer.add(use, LocalModel(prepared.models[use.key]) if use.local else None)
+    for blueprint in blueprints:
+        precomputer.store(blueprint.score.operands)
     return prepared
 
 
@@ -168,13 +170,13 @@ class _Precomputer:
     def add(self, use: ModelUse, model: LocalModel | None) -> None:
         plan, part = use.plan, item_part(use.plan, model)
         for derivation in (plan.item_operands, *plan.sequence_derivations):
-            self._store(derivation)
-        part_on_the_fly = part is not None and not self._store(part)
+            self.store(derivation)
+        part_on_the_fly = part is not None and not self.store(part)
         if model is None or model.needs_item_block or part_on_the_fly:
-            self._store(plan.item_block)
-        self._store(plan.item_coverage)
+            self.store(plan.item_block)
+        self.store(plan.item_coverage)
 
-    def _store(self, derivation: Derivation | None) -> bool:
+    def store(self, derivation: Derivation | None) -> bool:
         if derivation is None or derivation.fingerprint in self._stored:
             return True
         size = precomputed_bytes(self._table, derivation)

@@ -12,9 +12,9 @@ from rankplane.compiler.scenes.blueprint import Blueprint, ModelUse
 from rankplane.contract.errors import RequestError, concerning
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.values import python_values, wire_value
-from rankplane.engine.keys import KeyTemplate
+from rankplane.engine.predictor import Predictor
 from rankplane.engine.request import check_request, request_values
-from rankplane.engine.scorer import Scorer
+from rankplane.engine.steps.keys import KeyTemplate
 from rankplane.stores.items import ItemTable
 from rankplane.stores.table import MappedTable
 
@@ -39,12 +39,12 @@ class Trials:
 
     def samples(self, use: ModelUse) -> list[Sample]:
         """Model inputs for a few requests. What Redis, a service or another model would give is made up."""
-        scorer = Scorer(use.plan, None, self._items, ())
+        predictor = Predictor(use.plan, None, self._items, ())
         samples: list[Sample] = []
         for _, trials in self.batches():
             for trial in trials:
                 try:
-                    samples.append(self._sample(scorer, trial))
+                    samples.append(self._sample(predictor, trial))
                 except RequestError:
                     continue
                 if len(samples) == _SAMPLES:
@@ -53,7 +53,7 @@ class Trials:
                 break
         return samples
 
-    def _sample(self, scorer: Scorer, trial: Trial) -> Sample:
+    def _sample(self, predictor: Predictor, trial: Trial) -> Sample:
         blueprint, request = self._blueprint, trial.request
         rows = self._items.find(request.item_ids[:] or request.item_keys[:])
         known = np.flatnonzero(rows >= 0).tolist()
@@ -69,7 +69,7 @@ class Trials:
             for source, fields in values.items()
             if blueprint.sources[source].scope is Scope.CANDIDATE
         }
-        return scorer.inputs(scorer.plan.run_request(values, self._items), rows[known], columns)
+        return predictor.inputs(predictor.features.run_request(values, self._items), rows[known], columns)
 
     def _recorded(self) -> Iterator[RankRequest]:
         for use in self._blueprint.uses:

@@ -1,13 +1,16 @@
 """What a scene has lately cost at each level, so that a request's cost is known before it runs."""
 
+import math
 from collections import deque
 
-from rankplane.engine.run import Level
+from rankplane.engine.context import Level
 
 _REMEMBERED = 15
 # The work that a request needs whatever its size is about that of this many candidates.
 _OVERHEAD_CANDIDATES = 50
 _STALE_SECONDS = 1.0
+# A request is outsized if it is this many times the usual one, unless it is known to be quick all the same.
+_OUTSIZED_TIMES, _QUICK_SECONDS = 8, 0.005
 
 
 class Costs:
@@ -18,6 +21,8 @@ class Costs:
         self._recent: list[deque[float]] = [deque(maxlen=_REMEMBERED) for _ in Level]
         self._medians = [0.0 for _ in Level]
         self._measured = [0.0 for _ in Level]
+        self._sizes: deque[int] = deque(maxlen=_REMEMBERED)
+        self._usual_size = math.inf
 
     def estimate(self, level: Level, candidates: int, now: float) -> float:
         """CPU seconds. An old median counts as unknown, which is zero, or one slow spell would bar a level forever."""
@@ -25,7 +30,14 @@ class Costs:
             return 0.0
         return self._medians[level] * self._weight(level, candidates)
 
+    def is_outsized(self, candidates: int, now: float) -> bool:
+        if candidates < _OUTSIZED_TIMES * (self._usual_size + _OVERHEAD_CANDIDATES):
+            return False
+        return not 0 < self.estimate(Level.FULL, candidates, now) < _QUICK_SECONDS
+
     def observe(self, level: Level, candidates: int, seconds: float, now: float) -> None:
+        self._sizes.append(candidates)
+        self._usual_size = sorted(self._sizes)[(len(self._sizes) - 1) // 2]
         recent = self._recent[level]
         recent.append(seconds / self._weight(level, candidates))
         self._medians[level], self._measured[level] = sorted(recent)[(len(recent) - 1) // 2], now

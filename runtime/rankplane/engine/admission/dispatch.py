@@ -4,53 +4,62 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Collection
+from functools import partial
 
-from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.contract.assignment import Experiment
 from rankplane.contract.scenes import Quota
 from rankplane.engine.admission.costs import Costs
 from rankplane.engine.admission.lane import Lane, affordable_level
 from rankplane.engine.admission.quota import Meter, Standing
-from rankplane.engine.engine import Engine
-from rankplane.engine.run import Level, Run
+from rankplane.engine.context import Execution, Level, RequestContext
+from rankplane.engine.executor import Executor, Job
+from rankplane.engine.schedule import ScheduledScene
 from rankplane.engine.workers import Tier
 
 _LAG_TICK_SECONDS = 0.05
+# Work this short runs on the loop if the pod is idle: handing it to a worker and back would cost about as much.
+_INLINE_SECONDS, _IDLE_LAG_SECONDS = 0.0005, 0.002
 
 
 class Dispatcher:
     """Only the loop calls it."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, executor: Executor) -> None:
         self.loop_lag = 0.0
-        self._engine = engine
+        self._executor = executor
         self.main = self._new_lane(Tier.MAIN)
+        self._outsized = self._new_lane(Tier.OUTSIZED)
         self._lanes: defaultdict[str, Lane] = defaultdict(lambda: self._new_lane(Tier.EXPERIMENT))
         self._meters: defaultdict[tuple[str, str, str], Meter] = defaultdict(self._new_meter)
         """By experiment, scene and node. They outlive releases, so that a rollout does not double a quota."""
         self._watching = asyncio.create_task(self._watch_the_loop())
 
-    async def serve(self, run: Run, scene: CompiledScene, costs: Costs, experiment: Experiment | None) -> None:
-        name = experiment.name if experiment else ""
-        lane = self._lanes[name] if experiment else self.main
-        meters = self._apply_quotas(run, scene, experiment) if experiment or scene.quotas else []
-        if run.level is Level.DEFAULT or affordable_level(run, costs, run.level, run.arrived) is Level.DEFAULT:
-            return
+    async def serve(self, scene: ScheduledScene, context: RequestContext, experiment: Experiment | None) -> Execution:
+        execution, costs, now = Execution(context), scene.costs, context.arrived
+        meters = self._apply_quotas(context, scene, experiment) if experiment or scene.quotas else []
+        if affordable_level(context, costs, context.level, now) is Level.DEFAULT:
+            return execution
+        if experiment:
+            lane = self._lanes[experiment.name]
+        else:
+            lane = self._outsized if costs.is_outsized(context.candidates, now) else self.main
+        context.tier = lane.tier
         for meter, _, counted in meters:
             meter.concurrent += counted
         try:
-            lane.admit(run, costs, self._engine.begin(scene.graph, run))
-            await self._engine.finished(run)
+            await self._executor.run(scene.schedule, execution, partial(self._admit, lane, costs))
         finally:
-            lane.leave(run)
+            lane.leave(context)
             now = time.monotonic()
             for meter, node, counted in meters:
                 meter.concurrent -= counted
-                meter.charge(run.cpu_seconds_of(node) if node else run.cpu_seconds, now)
-        # A run that ran out of time cost at least this much, and without it a hopeless level would never be barred.
-        cut_short = run.missed_deadline and run.cpu_seconds > costs.estimate(run.level, run.candidates, now)
-        if (run.result is not None or cut_short) and not run.light_nodes:
-            costs.observe(run.level, run.candidates, run.cpu_seconds, now)
+                meter.charge(execution.cpu_seconds_of(node) if node else execution.cpu_seconds, now)
+        # One that ran out of time cost at least this much, and without it a hopeless level would never be barred.
+        spent = execution.cpu_seconds
+        cut_short = execution.missed_deadline and spent > costs.estimate(context.level, context.candidates, now)
+        if (execution.ranked or cut_short) and not context.light_nodes:
+            costs.observe(context.level, context.candidates, spent, now)
+        return execution
 
     def meter(self, experiment: str) -> Meter:
         return self._meters[experiment, "", ""]
@@ -64,32 +73,41 @@ class Dispatcher:
     def close(self) -> None:
         self._watching.cancel()
 
+    def _admit(self, lane: Lane, costs: Costs, job: Job) -> None:
+        workers, context = self._executor.workers, job.context
+        is_idle = lane is self.main and workers.idle == workers.count and self.loop_lag < _IDLE_LAG_SECONDS
+        if is_idle and 0 < costs.estimate(context.level, context.candidates, job.ready_at) < _INLINE_SECONDS:
+            job.advance()
+            job.end(returned=True)
+        else:
+            lane.admit(costs, job)
+
     def _apply_quotas(
-        self, run: Run, scene: CompiledScene, experiment: Experiment | None
+        self, context: RequestContext, scene: ScheduledScene, experiment: Experiment | None
     ) -> list[tuple[Meter, str, bool]]:
-        """Lowers the run's level as its quotas demand. Returns each meter, its node, and whether the run counts."""
-        name, lights = experiment.name if experiment else "", scene.blueprint.lights
+        """Lowers the request's level as its quotas demand. Returns each meter, its node, and whether it counts."""
+        name, lights = experiment.name if experiment else "", scene.light_nodes
         quotas: list[tuple[Meter, str, Quota]] = [(self.meter(name), "", experiment.quota)] if experiment else []
         quotas += [(self._meters[name, scene.name, node], node, quota) for node, quota in scene.quotas.items()]
         meters = []
         for meter, node, quota in quotas:
-            standing = meter.standing(quota, run.arrived)
+            standing = meter.standing(quota, context.arrived)
             meters.append((meter, node, standing is Standing.WITHIN))
             if standing is Standing.WITHIN:
                 continue
             if standing is Standing.FAR_OVER or not (node in lights if node else lights):
-                run.level = Level.DEFAULT
+                context.level = Level.DEFAULT
             elif node:
-                run.light_nodes = {*run.light_nodes, node}
+                context.light_nodes = {*context.light_nodes, node}
             else:
-                run.level = Level.LIGHT
+                context.level = Level.LIGHT
         return meters
 
     def _new_lane(self, tier: Tier) -> Lane:
-        return Lane(self._engine.workers, tier, lambda: self.loop_lag)
+        return Lane(self._executor.workers, tier, lambda: self.loop_lag)
 
     def _new_meter(self) -> Meter:
-        return Meter(self._engine.workers.count, time.monotonic())
+        return Meter(self._executor.workers.count, time.monotonic())
 
     async def _watch_the_loop(self) -> None:
         """The lesser of the last two lags, since one stall says nothing about the requests that come after it."""

@@ -108,12 +108,13 @@ class Use:
         # The usual case, which needs no further checks: one value for an operator that takes one.
         self._plain = {} if self.listed or self.role is Role.MAP else self._encoders
         self._kind = self.given.kind if self.given else None
-        self._element = self._blank() if self.default is None or type(self.default) is list else self.default
+        self.element = self._blank() if self.default is None or type(self.default) is list else self.default
+        """What stands in for one missing value."""
         if not self.listed:
-            self._stand_in = self._element
+            self._stand_in = self.element
         elif self.default is None:
             is_single = self.given and not self.given.listed and self.role is not Role.TEXT
-            self._stand_in = [self._element] if is_single else []
+            self._stand_in = [self.element] if is_single else []
         else:
             self._stand_in = self.default if type(self.default) is list else [self.default]
 
@@ -143,7 +144,7 @@ class Use:
                 encoded = encoders[type(value)](value)
                 return [encoded] if self.listed else encoded
             if self.listed:
-                return [encoders[type(each)](each) if each == each else self._element for each in value]
+                return [encoders[type(each)](each) if each == each else self.element for each in value]
             if self.role.takes_first:
                 return encoders[type(value[0])](value[0]) if value else None
         except (KeyError, TypeError, ValueError):
@@ -176,8 +177,8 @@ class Use:
         values = self._encode(column)
         nulls = missing_rows(column)
         may_hold_nan = nulls is not None or column.offsets is not None
-        if may_hold_nan and column.kind is Kind.FLOAT and not math.isnan(self._element):
-            values = np.where(np.isnan(values), self._element, values)
+        if may_hold_nan and column.kind is Kind.FLOAT and not math.isnan(self.element):
+            values = np.where(np.isnan(values), self.element, values)
         result = Column(values, column.bounds() if self.listed else None)
         # Without a default, a row of single values already holds its type's blank.
         if nulls is None or (self.default is None and not self.listed):

@@ -1,6 +1,6 @@
 """A prepared model, run in this process. It trusts what preparing checked, and imports no onnx."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,11 +84,11 @@ class LocalModel:
 
 
 class _Part:
-    def __init__(self, path: Path, readers: Sequence[Reader]) -> None:
+    def __init__(self, path: Path, readers: Mapping[str, Reader]) -> None:
         self._session = Session(path.read_bytes(), path.parent)
         self._readers = readers
 
     def run(self, blocks: Blocks, rows: int, feeds: dict[str, Array]) -> dict[str, Array]:
-        for read in self._readers:
-            feeds.update(read(blocks, rows))
+        for name, read in self._readers.items():
+            feeds[name] = read(blocks, rows)
         return self._session.run(feeds)

@@ -13,7 +13,7 @@ from rankplane.contract.errors import InvalidError
 from rankplane.engine.models.inputs import scopes_of
 from rankplane.engine.models.signature import Signature, StreamedInput
 
-FORMAT = 2
+FORMAT = 3
 """Part of any cache key for prepared folders."""
 PLAN_FILE, WEIGHTS_FILE = "plan.json", "weights.bin"
 

@@ -1,21 +1,18 @@
 """Makes a prepared graph's inputs out of blocks, while serving."""
 
-import itertools
 import mmap
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from rankplane.columns import INTS, Array, Scope
+from rankplane.columns import INTS, Array
 from rankplane.contract.errors import InvalidError
 from rankplane.engine.models.inputs import Blocks, dense, joined, model_feeds
 from rankplane.engine.models.plan import (
     WEIGHTS_FILE,
     ExportedFeed,
-    Key,
+    Feed,
     LookupFeed,
     MatrixFeed,
     PartName,
@@ -24,9 +21,11 @@ from rankplane.engine.models.plan import (
     StreamFeed,
 )
 from rankplane.engine.models.streaming import StreamingTable
+from rankplane.kernels.codes import Kernel
+from rankplane.kernels.library import call
 
-Reader = Callable[[Blocks, int], Mapping[str, Array]]
-"""Some of a graph's inputs, from the blocks and the number of rows."""
+Reader = Callable[[Blocks, int], Array]
+"""One of a graph's inputs, from the blocks and the number of rows."""
 
 
 class Readers:
@@ -45,101 +44,43 @@ class Readers:
         for weights in (*self._tables.values(), *others):
             weights.ravel().view(np.uint8)[:: mmap.PAGESIZE].sum()
 
-    def of(self, part: PartName) -> list[Reader]:
-        readers = []
-        lookups: dict[Scope, dict[str, LookupFeed]] = defaultdict(dict)
-        for name, feed in self._plan.parts[part].items():
-            if isinstance(feed, LookupFeed):
-                lookups[feed.scope][name] = feed
-            else:
-                readers.append(self._reader(name, feed))
-        return [*readers, *(_Lookups(scope, feeds, self._tables) for scope, feeds in lookups.items())]
+    def of(self, part: PartName) -> dict[str, Reader]:
+        return {name: self._reader(feed) for name, feed in self._plan.parts[part].items()}
 
-    def _reader(self, name: str, feed: MatrixFeed | ExportedFeed | StreamFeed | RowsFeed) -> Reader:
+    def _reader(self, feed: Feed) -> Reader:
         layout = self._plan.layout
         match feed:
+            case LookupFeed():
+                return _Lookups(feed, self._tables[feed.table]).read
             case MatrixFeed(scope=scope, part=part):
-                return lambda blocks, _: {name: dense(blocks[scope], part)}
+                return lambda blocks, _: dense(blocks[scope], part)
             case ExportedFeed(input=exported):
                 inputs = [each for each in self._plan.signature.inputs if each.name == exported]
-                return lambda blocks, rows: {name: model_feeds(inputs, layout, blocks, rows)[exported]}
+                return lambda blocks, rows: model_feeds(inputs, layout, blocks, rows)[exported]
             case StreamFeed(keys=slots, broadcast=broadcast):
                 table, offsets = self.streaming[feed.table], np.array(feed.offsets)
-                return lambda blocks, rows: {name: table.lookup(joined(slots, blocks, rows, broadcast) + offsets)}
+                return lambda blocks, rows: table.lookup(joined(slots, blocks, rows, broadcast) + offsets)
             case RowsFeed():
-                return lambda _, rows: {name: np.array([rows], np.int64)}
-
-
-class _Lists(NamedTuple):
-    """Fields of one length, and where their further keys are: the second ones, then the third ones, and so on."""
-
-    fields: slice
-    rest: slice
-    layers: int
-
-
-class _Read(NamedTuple):
-    name: str
-    table: Array
-    first: slice
-    """Where each field's first key is."""
-    lists: list[_Lists]
+                return lambda _, rows: np.array([rows], np.int64)
 
 
 class _Lookups:
-    """One block's look-ups in fused tables. numpy's `take` is several times as fast as ONNX Runtime's Gather.
+    """Look-ups in a fused table. The kernel checks each id, which could otherwise read the next table's rows."""
 
-    An id past the end of its own table would silently read the next table, so ids are checked first.
-    """
+    def __init__(self, feed: LookupFeed, table: Array) -> None:
+        self._scope, self._keys, self._table = feed.scope, feed.keys, table
+        records = [(key.column, key.offset, key.size, at) for at, field in enumerate(feed.fields) for key in field]
+        self._records = np.array(records, np.int64)
+        self._width = len(feed.fields) * table.shape[1]
 
-    def __init__(self, scope: Scope, feeds: Mapping[str, LookupFeed], tables: Mapping[str, Array]) -> None:
-        self._scope = scope
-        self._keys: list[Key] = []
-        self._reads = [self._read(name, feed, tables[feed.table]) for name, feed in feeds.items()]
-        self._columns = np.array([key.column for key in self._keys])
-        self._offsets = np.array([key.offset for key in self._keys])
-        self._sizes = np.array([key.size for key in self._keys])
-        self._unsigned_sizes = self._sizes.astype(np.uint64)
-
-    def __call__(self, blocks: Blocks, _: int) -> dict[str, Array]:
-        ids = dense(blocks[self._scope], INTS).take(self._columns, axis=1, mode="clip")  # the fastest mode
-        if 1 in (ids.view(np.uint64) >= self._unsigned_sizes).tobytes():
-            ids = self._counted_from_start(ids)
-        ids += self._offsets
-        rows, found = len(ids), {}
-        for name, table, first, lists in self._reads:
-            vectors = table.take(ids[:, first], axis=0, mode="clip")
-            if lists:
-                vectors = vectors.astype(np.float32, copy=False)
-            for fields, rest, layers in lists:
-                layered = table.take(ids[:, rest].reshape(rows, layers, -1).swapaxes(0, 1), axis=0, mode="clip")
-                vectors[:, fields] += np.add.reduce(layered, axis=0, dtype=np.float32)
-            found[name] = vectors.reshape(rows, -1)
-        return found
-
-    def _read(self, name: str, feed: LookupFeed, table: Array) -> _Read:
-        first, lists, start = self._claim(field[0] for field in feed.fields), [], 0
-        for length, equally_long in itertools.groupby(feed.fields, len):
-            fields = list(equally_long)
-            if length > 1:
-                rest = self._claim(field[layer] for layer in range(1, length) for field in fields)
-                lists.append(_Lists(slice(start, start + len(fields)), rest, length - 1))
-            start += len(fields)
-        return _Read(name, table, first, lists)
-
-    def _claim(self, keys: Iterable[Key]) -> slice:
-        start = len(self._keys)
-        self._keys += keys
-        return slice(start, len(self._keys))
-
-    def _counted_from_start(self, ids: Array) -> Array:
-        """As in ONNX, a negative id counts from its table's end."""
-        outside = np.argwhere((ids >= self._sizes) | (ids < -self._sizes))
-        if len(outside):
-            row, place = outside[0]
-            key = self._keys[place]
+    def read(self, blocks: Blocks, _: int) -> Array:
+        ids = np.ascontiguousarray(dense(blocks[self._scope], INTS), np.int64)
+        sums = np.empty((len(ids), self._width), np.float32)
+        if outside := call(Kernel.GATHER_SUMS, (ids, self._records, self._table, sums), len(ids)):
+            row, number = divmod(outside - 1, len(self._keys))
+            key = self._keys[number]
             raise InvalidError(
-                f'the model failed on its inputs: id {ids[row, place]} is outside the table "{key.table}", '
+                f'the model failed on its inputs: id {ids[row, key.column]} is outside the table "{key.table}", '
                 f"which has {key.size} rows"
             )
-        return np.where(ids < 0, ids + self._sizes, ids)
+        return sums

@@ -116,7 +116,7 @@ def _calculated(op: int, x: float, y: float) -> Any:
 
 @compiled
 def calculate(instruction: Instruction, op: int) -> None:
-    """The first input may be lists, and the result then has their shape. An input of one value goes with every value."""
+    """The first input may be lists, whose shape the result then has. An input of one value goes with all."""
     first, last = read(instruction, 0), read(instruction, len(instruction.inputs) - 1)
     results = (new_like(instruction, first, True) if len(first.offsets) else new_values(instruction, True)).floats
     first_varies, last_varies = len(first.words) != 1, len(last.words) != 1

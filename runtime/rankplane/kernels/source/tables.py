@@ -29,15 +29,10 @@ def _mixed(code: int) -> Any:
 
 @compiled
 def find_rows(call: int, bits: int) -> int:
-    """(keys, multipliers, slots, codes, current, rows). Returns how many keys have no row.
-
-    `bits` is the size of the index. `current`, unless it is empty, gives each snapshot row's row after updates.
-    """
-    keys, rows = argument(call, 0, np.int64), argument(call, 5, np.int64)
-    multipliers, slots = argument(call, 1, np.uint64), argument(call, 2, np.int32)
-    codes, current = argument(call, 3, np.int64), argument(call, 4, np.int32)
+    """(keys, multipliers, slots, codes, rows). An unknown key's row is -1. `bits` is the size of the index."""
+    keys, multipliers, slots = argument(call, 0, np.int64), argument(call, 1, np.uint64), argument(call, 2, np.int32)
+    codes, rows = argument(call, 3, np.int64), argument(call, 4, np.int64)
     require(len(rows) == len(keys) and 0 < bits < 32 and len(multipliers) == 1 << bits and len(slots) == 2 << bits)
-    require(len(current) == 0 or len(current) == len(codes))
     for i in range(len(keys)):
         rows[i] = _mixed(keys[i]) >> np.uint64(64 - bits)
         prefetch(multipliers, rows[i])
@@ -48,16 +43,10 @@ def find_rows(call: int, bits: int) -> int:
     for i in range(len(keys)):
         rows[i] = slots[rows[i]]
         prefetch(codes, rows[i])
-        if len(current):
-            prefetch(current, rows[i])
-    unknown = 0
     for i in range(len(keys)):
         if not 0 <= rows[i] < len(codes) or codes[rows[i]] != keys[i]:
             rows[i] = -1
-        elif len(current):
-            rows[i] = current[rows[i]]
-        unknown += rows[i] < 0
-    return unknown
+    return 0
 
 
 @compiled

@@ -44,7 +44,11 @@ def load_column(instruction: Instruction, call: int) -> None:
     """The constants are the array, the column within it, and whether the next array holds the offsets of lists."""
     number, first, rows = instruction.constants[0], instruction.constants[1], instruction.rows
     size, is_float = item_size(call, number), holds_floats(call, number)
-    words, singles, flags = argument(call, number, np.int64), argument(call, number, np.float32), argument(call, number, np.uint8)
+    words, singles, flags = (
+        argument(call, number, np.int64),
+        argument(call, number, np.float32),
+        argument(call, number, np.uint8),
+    )
     require(size == 8 or size == (4 if is_float else 1))
     step = row_bytes(call, number) // size
     if instruction.constants[2]:
@@ -71,7 +75,12 @@ def load_column(instruction: Instruction, call: int) -> None:
 @compiled
 def store(instruction: Instruction, call: int) -> None:
     """The constants are the matrix, the first column and the width. Values take the matrix's type."""
-    given, number, first, width = read(instruction, 0), instruction.constants[0], instruction.constants[1], instruction.constants[2]
+    given, number, first, width = (
+        read(instruction, 0),
+        instruction.constants[0],
+        instruction.constants[1],
+        instruction.constants[2],
+    )
     size, wants_floats = item_size(call, number), holds_floats(call, number)
     words, doubles = argument(call, number, np.int64), argument(call, number, np.float64)
     singles, flags = argument(call, number, np.float32), argument(call, number, np.uint8)

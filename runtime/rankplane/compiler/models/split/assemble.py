@@ -26,6 +26,7 @@ from rankplane.engine.models.plan import Key, LookupFeed, MatrixFeed
 
 # ReduceSum over a middle axis has a cost for each row that a matrix product of this many multiply-adds matches.
 _SUM_BY_PRODUCT_BELOW = 8000
+_FUSED = (np.float32, np.float16)  # what the kernel reads
 _NARROWEST_PRODUCT = 16  # columns; a narrower product costs no less
 
 
@@ -110,7 +111,7 @@ class Assembler:
         """Like tables are fused if their keys come straight from a block."""
         source = self._elements.only_source(np.array([lookup.key]))
         given = self._builder.inputs.get(source.tensor.name) if isinstance(source, Stored) else None
-        direct = given and isinstance(given.feed, MatrixFeed) and given.feed.part == INTS
+        direct = given and isinstance(given.feed, MatrixFeed) and given.feed.part == INTS and lookup.dtype in _FUSED
         return f"rankplane/{lookup.dtype}x{math.prod(lookup.shape)}" if direct else ""
 
     def _read_fused(self, fields: Sequence[Sequence[Lookup]]) -> Tensor:
@@ -128,11 +129,11 @@ class Assembler:
             for field in fields
         ]
         feed = LookupFeed(scope=SCOPES[first.scope], table=name, fields=keys)
-        width, dtype = len(fields) * math.prod(first.shape), first.dtype if len(lookups) == len(fields) else FLOAT
-        given = builder.input(feed, first.scope, dtype, ["rows", width])
+        width = len(fields) * math.prod(first.shape)
+        given = builder.input(feed, first.scope, FLOAT, ["rows", width])
         builder.lookups[given] = len(lookups)
         # Unlike an input, a node's output can be handed from one part to another.
-        return builder.tensor(builder.node("Identity", [given]), dtype, [width])
+        return builder.tensor(builder.node("Identity", [given]), FLOAT, [width])
 
     def _gather(self, lookups: Sequence[Lookup]) -> Tensor:
         first = lookups[0]

@@ -5,20 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from rankplane.columns import Array
-from rankplane.compiler.features.program import Operands, operand
-from rankplane.engine.features.column import Column, flat
+from rankplane.columns import Array, Derivation
+from rankplane.engine.features.column import Column, flat, slices
 from rankplane.engine.features.fields import Inputs
 from rankplane.engine.features.kinds import Kind
+from rankplane.engine.features.routine import as_column
 
 
 @dataclass(frozen=True)
 class FindItems:
+    limit: int | None
+    """Ids past this many are left out before any is looked up."""
+
     def one(self, keys: list[Any], inputs: Inputs) -> Array:
-        kind = Kind.TEXT if keys and isinstance(keys[0], str) else Kind.INTEGER
-        return self._find(keys if kind is Kind.TEXT else flat(keys, kind), inputs)
+        keys = keys[: self.limit]
+        return self._find(keys if keys and isinstance(keys[0], str) else flat(keys, Kind.INTEGER), inputs)
 
     def many(self, keys: Column, inputs: Inputs) -> Column:
+        if self.limit:
+            keys = slices(keys.values, keys.bounds()[:-1], np.minimum(keys.lengths(), self.limit))
         return Column(
             self._find(keys.values.to_pylist() if keys.kind is Kind.TEXT else keys.values, inputs), keys.offsets
         )
@@ -34,7 +39,7 @@ class SideFeature:
     fingerprint: str
     pad: float
     kind: Kind | None
-    derivation: Operands = field(repr=False)
+    derivation: Derivation = field(repr=False)
     location: tuple[str, int | None] = field(repr=False)
 
     def one(self, rows: Array, inputs: Inputs) -> list[Any]:
@@ -48,5 +53,6 @@ class SideFeature:
         result = np.full(len(rows), self.pad, np.int64 if self.kind is Kind.INTEGER else np.float64)
         known = rows >= 0
         if inputs.items and known.any():
-            result[known] = operand(inputs.items.derived(self.derivation, rows[known]), *self.location).values
+            name, index = self.location
+            result[known] = as_column(inputs.items.derived(self.derivation, rows[known])[name], index).values
         return result

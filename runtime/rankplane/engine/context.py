@@ -1,0 +1,93 @@
+"""What a schedule is asked to do for one request, and what came of it."""
+
+import enum
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rankplane.columns import Array
+from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.engine.workers import Tier
+from rankplane.telemetry.answer import Coverage
+
+
+class Level(enum.IntEnum):
+    """The ladder, numbered as the proto's Degradation. The light model scores the truncated candidates."""
+
+    FULL = 0
+    TRUNCATED = 1
+    LIGHT = 2
+    DEFAULT = 3
+
+
+@dataclass(slots=True, eq=False)
+class RequestContext:
+    """Admission may change it until the first stage begins. Steps only read it."""
+
+    request: RankRequest
+    arrived: float
+    deadline: float
+    """Both by time.monotonic."""
+    tier: Tier
+    level: Level = Level.FULL
+    light_nodes: Collection[str] = ()
+    """Nodes that use their light model whatever the level."""
+    stand_ins: Mapping[str, Mapping[str, Any]] | None = None
+    """For a warm-up: every fetch and call is soft, and one that finds nothing gives these fields, by node."""
+    measure_coverage: bool = False
+    candidates: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.candidates = len(self.request.item_ids) or len(self.request.item_keys)
+
+
+class StepTiming(NamedTuple):
+    """A stretch of one step: CPU time on a worker, or the wait for I/O."""
+
+    node: str
+    stage: str
+    started: float
+    queued: float
+    ran: float
+    on_cpu: bool
+
+
+class Ranked(NamedTuple):
+    """What a scene's last step gives."""
+
+    scores: Array
+    positions: Array | None
+    """Where the scored candidates stand in the request. None when they are all of them."""
+    predictions: dict[str, Array]
+    bundles: dict[str, str]
+    """The name of the bundle that answered, by node."""
+    degradation: Level
+    coverage: list[Coverage]
+    helped_seconds: float
+    """The CPU time of shards on other workers."""
+
+
+@dataclass(slots=True, eq=False)
+class Execution:
+    """The record of one run of a schedule. Only the loop writes it."""
+
+    context: RequestContext
+    ranked: Ranked | None = None
+    results: Mapping[str, Any] = field(default_factory=dict)
+    """What each step gave. It is empty if a worker may still be busy with the request."""
+    timings: list[StepTiming] = field(default_factory=list)
+    late: dict[str, str] = field(default_factory=dict)
+    """The cause, by node."""
+    error: Exception | None = None
+    missed_deadline: bool = False
+
+    @property
+    def helped_seconds(self) -> float:
+        return self.ranked.helped_seconds if self.ranked else 0.0
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self.helped_seconds + sum([timing.ran for timing in self.timings if timing.on_cpu])
+
+    def cpu_seconds_of(self, node: str) -> float:
+        return sum(timing.ran for timing in self.timings if timing.on_cpu and timing.node == node)

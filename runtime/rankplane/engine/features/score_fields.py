@@ -1,0 +1,54 @@
+"""How a scene's formula reads a field."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rankplane.contract.errors import RequestError
+from rankplane.engine.features.column import Column
+from rankplane.engine.features.fields import Inputs
+
+_SENT_AS = {"request": "context", "candidate": "candidate_fields"}
+
+
+@dataclass(frozen=True)
+class ScoreField:
+    """A number that the caller must send is required. One that a store lacks, or holds as other text, counts as 0."""
+
+    source: str
+    name: str
+    is_prediction: bool
+
+    def one(self, inputs: Inputs) -> float:
+        value = inputs.values[self.source].get(self.name)
+        return float(self._sent(value)) if self.source in _SENT_AS else _number(value)
+
+    def many(self, inputs: Inputs) -> Column:
+        value = inputs.values[self.source].get(self.name)
+        if self.is_prediction:
+            return Column(value)
+        if self.source in _SENT_AS:
+            return Column(self._sent(value).astype(np.float64))
+        if value is None:
+            return Column(np.zeros(inputs.rows))
+        if isinstance(value, pa.Array):
+            value = value.to_numpy(zero_copy_only=False)
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return Column(np.where(value == value, value, 0).astype(np.float64))
+        return Column(np.array([_number(each) for each in value], np.float64))
+
+    def _sent(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray | int | float):
+            problem = "is missing" if value is None else "is not a number"
+            raise RequestError(f"{_SENT_AS[self.source]}[{self.name!r}] {problem}, and the scene's score reads it")
+        return value
+
+
+def _number(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return 0.0
+    return number if number == number else 0.0

@@ -1,0 +1,1 @@
+"""The steps of a schedule, one file for each kind of node."""

@@ -1,0 +1,103 @@
+"""What a request itself gives: its fields, and the candidates to score with their rows in the item table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankplane.columns import Array
+from rankplane.contract.errors import RequestError
+from rankplane.contract.ranker_pb2 import RankRequest, Value
+from rankplane.engine.context import Level, RequestContext
+from rankplane.engine.request import request_values
+from rankplane.engine.schedule import ComputeStep, Results
+from rankplane.stores.items import ItemTable
+from rankplane.stores.overlay import Epoch
+
+CANDIDATES = "candidate"
+
+
+class Candidates(NamedTuple):
+    rows: Array
+    positions: Array | None
+    """Where they stand in the request. None when they are all of its candidates."""
+    fields: Mapping[str, Any]
+    """What the caller sent for each."""
+    truncated: bool
+    epoch: Epoch
+    """Keeps updates from reusing the rows."""
+
+
+class FindCandidates(ComputeStep):
+    node, stage, output = "item", "lookup", CANDIDATES
+
+    def __init__(self, items: ItemTable, truncate_to: int | None, candidate_fields: Sequence[str]) -> None:
+        self._items, self._truncate_to, self._fields = items, truncate_to, candidate_fields
+
+    def run(self, context: RequestContext, results: Results) -> Candidates:
+        request, epoch, positions = context.request, self._items.epoch, None
+        keys = self._keys(request)
+        if context.level > Level.FULL and self._truncate_to and len(keys) > self._truncate_to:
+            positions = _best(request, self._truncate_to)
+            keys = pick(keys, positions)
+        rows, truncated = self._items.find(keys), positions is not None
+        if len(rows) and rows[rows.argmin()] < 0:
+            known = np.flatnonzero(rows >= 0)
+            rows, positions = rows[known], known if positions is None else positions[known]
+        sent = request.candidate_fields if self._fields else {}
+        fields = {name: pick(column_of(sent[name]), positions) for name in self._fields if name in sent}
+        return Candidates(rows, positions, fields, truncated, epoch)
+
+    def _keys(self, request: RankRequest) -> Any:
+        if not self._items.table.has_text_keys:
+            if request.item_keys:
+                raise RequestError("item_keys is set, but the item table's keys are integers. Use item_ids.")
+            return np.asarray(request.item_ids, np.int64)
+        if request.item_ids:
+            raise RequestError("item_ids is set, but the item table's keys are text. Use item_keys.")
+        return request.item_keys[:]
+
+
+class SourceReader:
+    """Picks the fields that one step reads from the request and the results so far."""
+
+    def __init__(self, once: Mapping[str, Sequence[str]], by_row: Sequence[str] = ()) -> None:
+        self._from_request = once.get("request")
+        self._once, self._by_row = [source for source in once if source != "request"], by_row
+
+    def values(self, context: RequestContext, results: Results) -> dict[str, Mapping[str, Any]]:
+        """Those of the request's scope, by source."""
+        values = {source: results[source].fields for source in self._once}
+        if self._from_request is not None:
+            values["request"] = request_values(context.request, self._from_request)
+        return values
+
+    def columns(self, results: Results) -> dict[str, Mapping[str, Any]]:
+        """Those with a value for each candidate: lists, numpy arrays or arrow arrays."""
+        return {source: results[source].fields for source in self._by_row}
+
+
+def column_of(value: Value) -> Array | Sequence[Any]:
+    if value.WhichOneof("kind") == "texts":
+        return value.texts.values[:]
+    if value.WhichOneof("kind") == "integers":
+        return np.asarray(value.integers.values, np.int64)
+    return np.asarray(value.numbers.values, np.float32)
+
+
+def pick(column: Array | Sequence[Any], positions: Array | None) -> Array | Sequence[Any]:
+    if positions is None:
+        return column
+    return column[positions] if isinstance(column, np.ndarray) else [column[at] for at in positions.tolist()]
+
+
+def as_list(column: Any) -> list[Any]:
+    """From a list, a numpy array or an arrow array."""
+    return column if isinstance(column, list) else list(column.tolist())
+
+
+def _best(request: RankRequest, count: int) -> Array:
+    """Ties go to the earlier candidate, and NaN comes last."""
+    if not request.prerank_scores:
+        return np.arange(count)
+    return np.sort(np.argsort(-np.asarray(request.prerank_scores, np.float32), kind="stable")[:count])

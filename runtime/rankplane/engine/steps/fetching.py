@@ -1,0 +1,155 @@
+"""The steps of fetch and call nodes. When a node has nothing, its fields are absent, so features use defaults."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from rankplane.contract.base import seconds
+from rankplane.contract.errors import UnavailableError
+from rankplane.contract.scenes import Node
+from rankplane.engine.context import RequestContext
+from rankplane.engine.schedule import ComputeStep, IoStep, Results
+from rankplane.engine.steps.candidates import CANDIDATES, SourceReader, as_list, pick
+from rankplane.engine.steps.keys import KeyTemplate
+from rankplane.stores.feature_service import FeatureService
+from rankplane.stores.items import ItemTable
+from rankplane.stores.redis_store import RedisStore
+from rankplane.stores.table import MappedTable
+
+Keys = list[str | None]
+
+_WARMUP_BUDGET_SECONDS = 0.5
+
+
+class Fetched(NamedTuple):
+    fields: Mapping[str, Any]
+    late: str = ""
+
+
+class RequestKey(NamedTuple):
+    """For a key that reads only fields of the request's scope."""
+
+    template: KeyTemplate
+    reader: SourceReader
+
+    def render(self, context: RequestContext, results: Results) -> str | None:
+        return self.template.of_request(self.reader.values(context, results))
+
+
+class CandidateKeys(ComputeStep):
+    """For a key that reads an item or candidate field: one key for each row."""
+
+    stage = "keys"
+
+    def __init__(self, node: str, template: KeyTemplate, reader: SourceReader, items: ItemTable) -> None:
+        self.node, self.output = node, f"{node}/keys"
+        self._template, self._reader, self._items = template, reader, items
+        self._item_fields = sorted({name for source, name in template.fields if source == "item"})
+
+    def run(self, context: RequestContext, results: Results) -> Keys:
+        rows = results[CANDIDATES].rows
+        once, by_row = self._reader.values(context, results), self._reader.columns(results)
+        by_row["item"] = self._items.take(rows, self._item_fields).to_pydict() if self._item_fields else {}
+        columns = [
+            [once[source].get(name)] * len(rows)
+            if source in once
+            else as_list(by_row[source].get(name, [None] * len(rows)))
+            for source, name in self._template.fields
+        ]
+        return [self._template.render(values) for values in zip(*columns, strict=True)]
+
+
+class TableFetch(ComputeStep):
+    stage = "fetch"
+
+    def __init__(self, node: str, key: RequestKey | CandidateKeys, table: MappedTable, fields: Sequence[str]) -> None:
+        self.node = self.output = node
+        self._key, self._read, self._read_many = key, table.reader(fields), table.batch_reader(fields)
+
+    def run(self, context: RequestContext, results: Results) -> Fetched:
+        if isinstance(self._key, RequestKey):
+            key = self._key.render(context, results)
+            return Fetched((None if key is None else self._read(key)) or _stand_in(context, self.node))
+        keys: Keys = results[self._key.output]
+        distinct = _distinct(keys)
+        places: dict[str | None, int] = {key: place for place, key in enumerate(distinct)}
+        found = self._read_many(distinct).take(pa.array([places.get(key) for key in keys], pa.int64()))
+        return Fetched(dict(zip(found.schema.names, found.columns, strict=True)))
+
+
+class _Remote(IoStep):
+    """With a budget the node is soft: late or failing, it gives nothing. Without one, its failure is the request's."""
+
+    def __init__(self, node: Node, per_candidate: bool) -> None:
+        self.node = self.output = node.name
+        self._per_candidate = per_candidate
+        self._budget = seconds(node.budget) if node.budget else None
+
+    async def run(self, context: RequestContext, results: Results) -> Fetched:
+        budget = self._budget if context.stand_ins is None else _WARMUP_BUDGET_SECONDS
+        fields: Mapping[str, Any] = {}
+        late = ""
+        try:
+            async with asyncio.timeout(budget):
+                timeout = min(budget or float("inf"), context.deadline - time.monotonic())
+                fields = await self._ask(context, results, timeout)
+        except (TimeoutError, UnavailableError) as error:
+            if budget is None:
+                raise UnavailableError(f'node "{self.node}" failed: {error}') from None
+            late = str(error) or "it missed its budget"
+        stand_in = _stand_in(context, self.node)
+        if not self._per_candidate:
+            return Fetched(fields or stand_in, late)
+        count = len(results[CANDIDATES].rows)
+        return Fetched({**fields, **{name: column[:count] for name, column in stand_in.items()}}, late)
+
+    async def _ask(self, context: RequestContext, results: Results, timeout: float) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+
+class RedisFetch(_Remote):
+    stage = "fetch"
+
+    def __init__(self, node: Node, key: RequestKey | CandidateKeys, store: RedisStore, fields: Sequence[str]) -> None:
+        super().__init__(node, per_candidate=isinstance(key, CandidateKeys))
+        self._key, self._store, self._fields = key, store, fields
+
+    async def _ask(self, context: RequestContext, results: Results, timeout: float) -> Mapping[str, Any]:
+        if isinstance(self._key, RequestKey):
+            key = self._key.render(context, results)
+            return {} if key is None else (await self._store.fetch([key], timeout))[0]
+        keys: Keys = results[self._key.output]
+        distinct = _distinct(keys)
+        found = await self._store.fetch(distinct, timeout)
+        return _by_row(keys, dict(zip(distinct, found, strict=True)), self._fields)
+
+
+class ServiceCall(_Remote):
+    stage = "call"
+
+    def __init__(self, node: Node, per_candidate: bool, service: FeatureService) -> None:
+        super().__init__(node, per_candidate)
+        self._service = service
+
+    async def _ask(self, context: RequestContext, results: Results, timeout: float) -> Mapping[str, Any]:
+        answer = await self._service.call(context.request, self.node, timeout)
+        if self._per_candidate:
+            positions = results[CANDIDATES].positions
+            return {name: pick(column, positions) for name, column in answer.candidate_fields.items()}
+        return answer.fields
+
+
+def _stand_in(context: RequestContext, node: str) -> Mapping[str, Any]:
+    return context.stand_ins.get(node, {}) if context.stand_ins else {}
+
+
+def _distinct(keys: Keys) -> list[str]:
+    return [key for key in dict.fromkeys(keys) if key is not None]
+
+
+def _by_row(keys: Keys, found: Mapping[Any, Mapping[str, Any]], fields: Sequence[str]) -> dict[str, list[Any]]:
+    rows = [found.get(key, {}) for key in keys]
+    return {name: [row.get(name) for row in rows] for name in fields}
