@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rankplane.client.clients import AsyncClient, Client
     from rankplane.client.messages import EmbeddingResult, RankResult
     from rankplane.contract.errors import InvalidError, RankplaneError, RequestError, UnavailableError
+    from rankplane.scorer import Scorer
 
 __all__ = [
     "AsyncClient",
@@ -20,10 +21,12 @@ __all__ = [
     "RankResult",
     "RankplaneError",
     "RequestError",
+    "Scorer",
     "UnavailableError",
 ]
 
 _HOMES = {
+    "Scorer": "rankplane.scorer",
     **dict.fromkeys(("AsyncClient", "Client"), "rankplane.client.clients"),
     **dict.fromkeys(("EmbeddingResult", "RankResult"), "rankplane.client.messages"),
     **dict.fromkeys(

@@ -218,7 +218,7 @@ def test_plain_values_become_what_features_read(plain, sent):
 
 def test_importing_the_client_loads_no_numerical_library_and_changes_no_thread_count():
     heavy = "{'numpy', 'onnxruntime', 'pyarrow', 'pydantic', 'numba'} & sys.modules.keys()"
-    code = f"import os, sys; from rankplane import Client; print({heavy}, 'OPENBLAS_NUM_THREADS' in os.environ)"
+    code = f"import os, sys; from rankplane import Client, Scorer; print({heavy}, 'OPENBLAS_NUM_THREADS' in os.environ)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, env={}) == "set() False\n"
 
 

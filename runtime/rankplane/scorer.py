@@ -1,0 +1,90 @@
+"""The in-process scorer. It stands above the operator, whose reading of a folder it shares with `rankplane up`."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, Unpack
+
+from rankplane.client import messages
+from rankplane.client.messages import EmbeddingOptions, EmbeddingResult, Item, RankOptions, RankResult
+from rankplane.contract.errors import InvalidError
+from rankplane.contract.ranker_pb2 import EmbeddingResponse, RankResponse
+
+if TYPE_CHECKING:
+    from rankplane.serving.in_process import InProcessRanker
+
+_DEADLINE = "1h"
+
+
+class Scorer:
+    """Ranks in this process, with the code that pods run. `rank` and `embedding` are those of Client.
+
+    Its methods raise RequestError for a malformed request. Threads can share it, and take turns.
+    """
+
+    def __init__(self, *files: str | os.PathLike[str], service: str = "") -> None:
+        """`files` are what `rankplane up -f` takes: YAML files, or folders of them. `service` defaults to the first.
+
+        It returns once the models are loaded, and raises InvalidError or UnavailableError if they cannot be.
+        """
+        paths = [Path(each).expanduser() for each in files]
+        if not paths:
+            raise InvalidError("Scorer needs a folder of resources, such as the one that `rankplane init` writes.")
+        with ExitStack() as resources:
+            self._call = _start(paths, service, resources).call
+            self._close = weakref.finalize(self, resources.pop_all().close)
+
+    def rank(self, items: Iterable[Item], **options: Unpack[RankOptions]) -> RankResult:
+        request = messages.rank_request(items, options)
+        return messages.rank_result(request, RankResponse.FromString(self._call("Rank", request.SerializeToString())))
+
+    def embedding(self, **options: Unpack[EmbeddingOptions]) -> EmbeddingResult:
+        reply = self._call("Embedding", messages.embedding_request(options).SerializeToString())
+        return messages.embedding_result(EmbeddingResponse.FromString(reply))
+
+    def close(self) -> None:
+        """Frees the models and the copies of the tables. It also happens when the scorer is dropped."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _start(paths: list[Path], name: str, resources: ExitStack) -> "InProcessRanker":
+    # Imported here, so that `from rankplane import Scorer` is as quick as the client.
+    from rankplane.contract.assignment import Assignment
+    from rankplane.contract.pod import PodSettings
+    from rankplane.serving.in_process import InProcessRanker
+    from rankplane_operator.api.bundle import ModelBundle
+    from rankplane_operator.local.files import Secret
+    from rankplane_operator.local.offline import choose_service, offline_release, read_sound_files
+    from rankplane_operator.local.state import StateFolder
+    from rankplane_operator.rollout.release.resolve import resolve
+
+    declared = read_sound_files(paths)
+    service = choose_service(declared, name, paths)
+    release = offline_release(resolve(service.spec, declared.of_kind(ModelBundle)).release, _DEADLINE)
+    items = service.spec.items and service.spec.items.model_copy(update={"deltas": None})
+    state = StateFolder(Path(tempfile.mkdtemp(prefix="rankplane-")))
+    resources.callback(shutil.rmtree, state.path, ignore_errors=True)
+    state.write_secrets({name: secret.content() for name, secret in declared.of_kind(Secret).items()})
+    settings = PodSettings(
+        service=service.name,
+        token_file=state.token_file,
+        cache=state.cache,
+        state=state.path / "pod",
+        secrets=state.secrets,
+        pinning="Shared",
+        memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        push_wait_seconds=0,
+    )
+    ranker = InProcessRanker(settings, Assignment(contract=1, epoch=1, items=items, stable=release))
+    resources.callback(ranker.close)
+    return ranker

@@ -1,0 +1,52 @@
+"""The in-process scorer, on a folder that `init` wrote."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from rankplane import InvalidError, RequestError, Scorer, UnavailableError
+from rankplane_cli.starter.folder import Start, write_folder
+from tests.support.graphs import Graph
+from tests.support.tiny import write_items, write_table
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Two towers in two files. The user's vector is age * boost * [1, 0, ...], and an item's is price * [1, ...]."""
+    root = tmp_path_factory.mktemp("scorer")
+    user, item = Graph(), Graph()
+    scale = user.Mul(user.input("age", 1, dtype=np.float32), user.input("boost", 1, dtype=np.float32))
+    user.save(root / "user", output=user.MatMul(scale, np.eye(1, 8)))
+    item.save(root / "item", output=item.MatMul(item.input("price", 1, dtype=np.float32), np.ones((1, 8))))
+    users = write_table(root / "users.parquet", "id", id=[7], age=[30.0])["uri"]
+    items = write_items(root / "items.parquet")["uri"]
+    start = Start(root / "user/model.onnx", items, "item_id", root / "shop", users, "id", root / "item/model.onnx")
+    write_folder(start, lambda _: None)
+    return root / "shop"
+
+
+async def test_it_answers_as_a_pod_does_even_inside_a_running_loop(folder):
+    threads = pa.cpu_count()
+    with Scorer(folder) as scorer:
+        result = scorer.rank(np.array([2, 999, 3]), user_id=7, context={"boost": 0.5})
+        assert (result.scores, result.defaulted) == ([30, 0, 45], [1])
+        assert result.predictions == {"model.score": [30, 0, 45]}
+        assert result.provenance.bundles == {"model": "shop-v1"}
+        many = scorer.rank(np.arange(20_000) % 100 + 1, user_id=7, context={"boost": 1})
+        assert (many.scores[-1], many.defaulted) == (3000, [])
+        assert scorer.embedding(user_id=7, context={"boost": 2}).vector == [60, *[0] * 7]
+        with pytest.raises(RequestError, match=r"request\.boost"):
+            scorer.rank([1], context={"boost": "high"})
+        assert pa.cpu_count() == threads
+    with pytest.raises(UnavailableError, match="closed"):
+        scorer.rank([1])
+
+
+def test_what_keeps_it_from_loading_is_raised(folder, tmp_path):
+    with pytest.raises(InvalidError, match=r'no RankService "shoop".*Did you mean shop'):
+        Scorer(folder, service="shoop")
+    (tmp_path / "service.yaml").write_text(
+        (folder / "service.yaml").read_text().replace("items.parquet", "gone.parquet")
+    )
+    with pytest.raises(UnavailableError, match=r"gone\.parquet"):
+        Scorer(folder / "bundle.yaml", tmp_path)
