@@ -16,6 +16,7 @@ from tests.support.up import CALL_SECONDS, Up
 from tests.support.waiting import eventually
 
 PARTS = {"Timeline", "Gates", "Score distributions", "Calibration", "Mean run time by node", "Feature coverage"}
+OF_PAIRS = {"Old rank against new rank", "The requests that moved most", "Loss difference over time"}
 
 
 class Shoppers:
@@ -36,12 +37,15 @@ class Shoppers:
             outcomes.append(self.shop.outcome(request, response, self.random))
         self.feedback(FeedbackRequest(outcomes=outcomes).SerializeToString(), timeout=CALL_SECONDS)
 
+    def history(self):
+        return [past.entry for past in self.up.site.record("shop").history]
+
     def try_out(self, bundle, steps=({"shadow": 100}, {"canary": 50, "hold": "1h"}), **gates):
         """The history's entry for a rollout that only a gate can end."""
 
         def ended():
             self.visit()
-            return [entry for entry in self.up.site.service("shop").status.history if bundle in entry.name]
+            return [entry for entry in self.history() if bundle in entry.name]
 
         with self.up.editing() as service:
             service["spec"]["rollout"] = {"steps": list(steps), "gates": {"minRequests": 100, **gates}}
@@ -98,8 +102,9 @@ def test_a_model_with_the_right_mean_but_a_worse_order_is_caught_by_the_outcome_
 
 def test_the_report_of_that_release_has_every_part(up, backwards, tmp_path):
     page = report(up, tmp_path, "--release", backwards.release)
-    assert set(re.findall("<h2>(.*?)</h2>", page)) >= PARTS
-    assert page.count("<svg") == 2
+    assert set(re.findall("<h2>(.*?)</h2>", page)) >= PARTS | OF_PAIRS
+    assert page.index("Rolled back") < page.index("the outcome rate") < page.index("<h2>")
+    assert page.count("<svg") == 4
 
 
 def test_the_report_of_an_experiment_has_every_part(up, shoppers, tmp_path):

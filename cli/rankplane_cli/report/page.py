@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, tostring
 
 from rankplane_cli.report.charts import calibration_chart, distribution_chart, paired_bars
 from rankplane_cli.report.markup import number, table, tag
+from rankplane_cli.report.pair_charts import loss_chart, moves_table, rank_chart
 from rankplane_operator.api.gates import ExperimentResults, GateReading, Summary
 from rankplane_operator.api.service_status import BundleSummary
 from rankplane_operator.rollout.state.record import TimelineEntry
@@ -15,6 +17,12 @@ _TONES = dict.fromkeys(("Pass", "Promoted", "Running"), "good") | dict.fromkeys(
     ("Fail", "RolledBack", "Failed", "Refused", "Suspended"), "bad"
 )
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+class Table(NamedTuple):
+    caption: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,9 @@ class Page:
     bundles: Sequence[BundleSummary] = ()
     load_seconds: Sequence[tuple[str, float]] = ()
     results: ExperimentResults | None = None
+    quality: Sequence[Table] = ()
+    offline: bool = False
+    """It is about a replay, whose clock means nothing."""
 
     def html(self) -> str:
         head = tag(
@@ -48,25 +59,35 @@ class Page:
             "",
             tag("h1", "", self.title),
             tag("div", "faint", self.subtitle),
-            tag("p", "lead", _badge(self.state), " ", self.message),
+            self._verdict(),
         )
         sections = (tag("section", "", tag("h2", "", heading), *parts) for heading, *parts in self._sections())
         page = tag("html", "", head, tag("body", "", header, *sections), lang="en")
         return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
 
+    def _verdict(self) -> Element:
+        box = tag("div", f"verdict {_TONES.get(self.state, '')}", _badge(self.state), tag("p", "lead", self.message))
+        groups = {"Fail": "Failed", "NotEnoughEvidence": "Not judged", "Pass": "Passed"}
+        for verdict, words in groups.items():
+            if names := [gate.name for gate in self.gates if gate.verdict == verdict]:
+                box.append(tag("p", "faint", tag("b", "", f"{words}: "), ", ".join(names)))
+        return box
+
     def _sections(self) -> Iterator[tuple[str, *tuple[Element, ...]]]:
-        if self.timeline:
-            rows = [
-                (tag("time", "", moment.time.replace("T", " ").rstrip("Z")), moment.message) for moment in self.timeline
-            ]
-            yield "Timeline", table(("Time (UTC)", "Event"), rows)
         if self.results:
             yield "Results", self._results(self.results)
+        if self.quality:
+            yield "Quality", *(part for x in self.quality for part in (_note(x.caption), table(x.headings, x.rows)))
+        if self.summary:
+            yield from self._pairs(self.summary)
         yield "Gates", self._gates() if self.gates else _note("No gate has been read.")
         if self.summary:
             yield from self._evidence(self.summary)
         else:
             yield "Evidence", _note("No requests have been compared, so there is nothing to draw.")
+        if self.timeline:
+            rows = [(tag("time", "", each.time.replace("T", " ").rstrip("Z")), each.message) for each in self.timeline]
+            yield "Timeline", table(("Time (UTC)", "Event"), rows)
         if self.bundles:
             yield "Bundles", table(("Bundle", "Digest", "Features", "Memory", "Offline"), map(_bundle, self.bundles))
         if self.load_seconds:
@@ -91,6 +112,20 @@ class Page:
             rows.append((f"Outcome rate of {outcome.prediction}", number(outcome.control), own))
         return table(("Measure", self.baseline, self.candidate), rows)
 
+    def _pairs(self, summary: Summary) -> Iterator[tuple[str, *tuple[Element, ...]]]:
+        if summary.ranks:
+            note = _note("Where each tenth of the old order went. Releases that agree fill only the rising diagonal.")
+            yield "Old rank against new rank", note, tag("div", "figures", *map(rank_chart, summary.ranks))
+        if summary.moves:
+            yield "The requests that moved most", moves_table(summary.moves)
+        if summary.losses:
+            note = _note(
+                f"The loss of {self.candidate} against the old release's, on the same impressions. "
+                "Above zero is worse. The line is the total so far, and each dot is one period."
+            )
+            charts = (loss_chart(trend, by_time=not self.offline) for trend in summary.losses)
+            yield "Loss difference over time", note, tag("div", "figures", *charts)
+
     def _evidence(self, summary: Summary) -> Iterator[tuple[str, *tuple[Element, ...]]]:
         sides = self.baseline, self.candidate
         if summary.distributions:
@@ -101,7 +136,7 @@ class Page:
             )
         if summary.calibrations:
             yield "Calibration", self._legend(), tag("div", "figures", *map(calibration_chart, summary.calibrations))
-        else:
+        elif not (self.offline or summary.losses):
             yield "Calibration", _note("Too little feedback arrived. Callers send it with the Feedback RPC.")
         if summary.node_milliseconds:
             yield "Mean run time by node", paired_bars(("Scene/node", *sides), summary.node_milliseconds, " ms")
