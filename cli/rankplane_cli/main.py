@@ -17,8 +17,10 @@ from rankplane_cli.commands import (
     features,
     history,
     init,
+    label,
     load,
     redis_load,
+    replay,
     report,
     status,
     steer,
@@ -39,6 +41,7 @@ app.command("demo")(demo.run)
 app.command("init")(init.run)
 app.command("up")(up.run)
 app.command("check")(check.run)
+app.command("replay")(replay.run)
 app.command("status")(status.run)
 for command in (
     steer.approve,
@@ -54,6 +57,7 @@ app.command("report")(report.run)
 app.command("explain")(explain.run)
 app.command("load")(load.run)
 app.command("features")(features.run)
+app.command("label")(label.run)
 app.command("audit")(audit.run)
 app.command("redis-load")(redis_load.run)
 app.command("tower")(tower.run)

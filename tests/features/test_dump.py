@@ -16,7 +16,7 @@ from rankplane.contract.sources import Dump
 from rankplane.contract.values import wire_value
 from rankplane.telemetry.dump import Dumper
 from rankplane.telemetry.dump_format import FORMAT_KEY, DumpRecord
-from rankplane.telemetry.dump_reader import read_dump, read_dump_requests
+from rankplane.telemetry.dump_reader import read_dump, read_dump_requests, read_feedback
 from rankplane_cli.main import app
 from tests.features.paths import MAP
 from tests.support.kafka import Kafka
@@ -196,7 +196,7 @@ def test_a_dump_goes_to_kafka_and_serving_outlives_the_broker(folder, pod, respo
 def test_a_dump_that_cannot_start_is_logged_and_fails_no_request(pod, kafka):
     pod.assign(dump={"percent": 100, "kafka": kafka.topic() | {"secretRef": {"name": "absent"}}})
     assert len(pod.rank(REQUESTS[0]).scores) == 4
-    assert 'Secret \\"absent\\" is not mounted' in pod.log.read_text()
+    assert 'Secret \\"absent\\" does not exist' in pod.log.read_text()
 
 
 def record(rows=1, **features):
@@ -232,6 +232,22 @@ def test_percent_is_the_share_that_is_sampled(tmp_path):
         dumper = Dumper(Dump(uri=str(tmp_path), percent=percent), None)
         assert fewest <= sum(dumper.sampled("") for _ in range(10_000)) <= most
         dumper.close()
+
+
+def test_with_feedback_every_pod_samples_the_same_requests_and_kafka_carries_both(kafka):
+    topic = kafka.topic()
+    first, second = (Dumper(Dump(kafka=topic, percent=20, feedback=True), None, clock=lambda: 0) for _ in range(2))
+    outcomes = [pb.Outcome(request_id=str(n), prediction="ctr.ctr", positions=[4], observed=[1]) for n in range(1000)]
+    wanted = list(filter(second.wants_feedback, outcomes))
+    assert wanted == [outcome for outcome in outcomes if first.sampled(outcome.request_id)]
+    assert 160 < len(wanted) < 240
+    first.offer(lambda: [record()])
+    second.offer_feedback(wanted)
+    first.close()
+    second.close()
+    uri = f"kafka://{kafka.address}/{topic['topic']}"
+    assert [known["ctr.ctr"].request_id for known in read_feedback(uri).values()] == [x.request_id for x in wanted]
+    assert len(list(read_dump(uri))) == 1
 
 
 def test_a_record_too_large_for_one_message_is_split(kafka):

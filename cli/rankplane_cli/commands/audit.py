@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rankplane_cli.commands.features import ItemKey, Items
+from rankplane_cli.options import KafkaSecret, kafka_settings
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Mapping
@@ -22,25 +23,19 @@ def run(
     node: Annotated[str | None, typer.Option(help="Audit this model node, whatever its feature version.")] = None,
     items: Items = None,
     item_key: ItemKey = "item_id",
-    kafka_secret: Annotated[
-        Path | None,
-        typer.Option(exists=True, file_okay=False, help="A folder with a file for each librdkafka setting."),
-    ] = None,
+    kafka_secret: KafkaSecret = None,
 ) -> None:
     """Recompute a dump's features offline, and report differences by feature. Exits 1 if there are any."""
     from rich.console import Console
 
     from rankplane.compiler.features.audit import Audit
     from rankplane.compiler.features.file import read_features
-    from rankplane.contract.pod import read_secret
-    from rankplane.contract.sources import SecretRef
     from rankplane.telemetry.dump_format import FEATURE_PREFIX, field_columns, split_columns
     from rankplane.telemetry.dump_reader import read_dump
     from rankplane_cli.tables import opened_catalogue
 
     file, total = read_features(features), 0
-    folder = kafka_secret.resolve() if kafka_secret else None
-    settings = read_secret(folder.parent, SecretRef.model_construct(name=folder.name)) if folder else {}
+    settings = kafka_settings(kafka_secret)
     with opened_catalogue(items, item_key) as catalogue, Console(stderr=True).status("Reading the dump") as status:
         audit = Audit(file, catalogue)
         for rows in _of_one_node(read_dump(dump, settings), node, file.version):

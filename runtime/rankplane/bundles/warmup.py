@@ -21,12 +21,17 @@ def read_warmup(folder: Path) -> list[RankRequest]:
 
 
 def read_requests(path: Path, label: str = "") -> Iterator[RankRequest]:
+    return (parse_request(line, place) for place, line in request_lines(path, label))
+
+
+def request_lines(path: Path, label: str = "") -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after its place in words."""
     label = label or str(path)
     try:
         with path.open(encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
                 if line.strip():
-                    yield _parse(line, f"{label}, line {number}")
+                    yield f"{label}, line {number}", line
     except OSError as error:
         raise InvalidError(f"{label} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -38,7 +43,7 @@ def write_requests(path: Path, requests: Iterable[RankRequest]) -> None:
     path.write_text("".join(lines), encoding="utf-8")
 
 
-def _parse(line: str, place: str) -> RankRequest:
+def parse_request(line: str, place: str) -> RankRequest:
     if not line.lstrip().startswith("{"):
         raise InvalidError(f"{place} is not a JSON object. Write one RankRequest a line.")
     try:

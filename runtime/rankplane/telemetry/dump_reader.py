@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,41 +11,70 @@ from google.protobuf import json_format
 
 from rankplane import storage
 from rankplane.contract.errors import InvalidError, UnavailableError
-from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.telemetry.dump_format import check_format, is_feedback
+from rankplane.contract.ranker_pb2 import Outcome, RankRequest
+from rankplane.telemetry.dump_format import FEEDBACK_FOLDER, check_format, is_feedback, outcomes_of
 
 _KAFKA_SCHEME = "kafka://"
 _KAFKA_SECONDS = 10
 _BATCH_ROWS = 8192
 
+Served = tuple[str, str, int]
+"""Tells one answer from all others, and from a retry's: the request id, the scene and `served_at_unix_ms`."""
+
 
 def read_dump(uri: str, kafka_settings: Mapping[str, str] | None = None) -> Iterator[pa.RecordBatch]:
     """Each batch comes from one model node of one release."""
-    return (rows for rows in read_with_feedback(uri, kafka_settings) if not is_feedback(rows.schema))
+    return _read(uri, kafka_settings, feedback=False)
 
 
-def read_with_feedback(uri: str, kafka_settings: Mapping[str, str] | None = None) -> Iterator[pa.RecordBatch]:
-    """The same, and among them in any order the batches of feedback."""
-    if uri.startswith(_KAFKA_SCHEME):
-        return _read_topic(uri, kafka_settings or {})
-    return _read_files(uri)
+def read_feedback(uri: str, kafka_settings: Mapping[str, str] | None = None) -> dict[Served, dict[str, Outcome]]:
+    """By prediction. Of repeats, the first that has positions is kept."""
+    found: dict[Served, dict[str, Outcome]] = {}
+    for rows in _read(uri, kafka_settings, feedback=True):
+        for outcome in outcomes_of(rows):
+            served = outcome.request_id, outcome.provenance.scene, outcome.provenance.served_at_unix_ms
+            known = found.setdefault(served, {})
+            if outcome.prediction not in known or not known[outcome.prediction].positions:
+                known[outcome.prediction] = outcome
+    return found
+
+
+def served_of(rows: pa.RecordBatch) -> list[Served]:
+    """For each row."""
+    columns: list[Any] = [rows.column(name).to_pylist() for name in ("request_id", "scene", "served_at_unix_ms")]
+    return list(zip(*columns, strict=True))
+
+
+def read_served(uri: str, kafka_settings: Mapping[str, str] | None = None) -> Iterator[tuple[Served, RankRequest]]:
+    """Each answered request once, however many model nodes it went through."""
+    seen = set()
+    for rows in read_dump(uri, kafka_settings):
+        firsts = rows.filter(rows.column("request").is_valid())
+        for served, text in zip(served_of(firsts), map(str, firsts.column("request").to_pylist()), strict=True):
+            if (key := hash((served, text))) not in seen:
+                seen.add(key)
+                yield served, json_format.Parse(text, RankRequest(), ignore_unknown_fields=True)
 
 
 def read_dump_requests(uri: str) -> Iterator[RankRequest]:
-    """Each request once, however many model nodes it went through."""
+    """Without those that repeat an earlier one."""
     seen = set()
-    for rows in read_dump(uri):
-        for text in map(str, rows.column("request").drop_null().to_pylist()):
-            if hash(text) not in seen:
-                seen.add(hash(text))
-                yield json_format.Parse(text, RankRequest(), ignore_unknown_fields=True)
+    for _, request in read_served(uri):
+        if (key := hash(request.SerializeToString(deterministic=True))) not in seen:
+            seen.add(key)
+            yield request
 
 
-def _read_files(uri: str) -> Iterator[pa.RecordBatch]:
+def _read(uri: str, kafka_settings: Mapping[str, str] | None, feedback: bool) -> Iterator[pa.RecordBatch]:
+    batches = _read_topic(uri, kafka_settings or {}) if uri.startswith(_KAFKA_SCHEME) else _read_files(uri, feedback)
+    return (rows for rows in batches if is_feedback(rows.schema) == feedback)
+
+
+def _read_files(uri: str, feedback: bool) -> Iterator[pa.RecordBatch]:
     files = [file for file in storage.list_files(uri) if file.name.endswith(".parquet") or not file.name]
     if not files:
         raise InvalidError(f"{storage.shown(uri)} holds no Parquet files. Pods write one every 30 seconds.")
-    for file in files:
+    for file in (file for file in files if (FEEDBACK_FOLDER in file.name.split("/")) == feedback):
         label = storage.shown(file.uri)
         try:
             with pq.ParquetFile(pa.BufferReader(b"".join(storage.chunks(file.uri)))) as parquet:

@@ -12,17 +12,31 @@ def scored_by(scene: Scene) -> frozenset[str]:
     return _sources(_formula(scene))
 
 
+def scoring_output(scene: Scene) -> str:
+    """The model output that is the score, or under a formula the last model's."""
+    formula = _formula(scene).removesuffix(".raw")
+    return formula if _is_plain(formula) and source_of(formula) in scene.models() else _last_score(scene)
+
+
 def is_same_formula(old: Scene, new: Scene) -> bool:
     """A score that is simply a model's stays the same formula when that model's node is renamed."""
     before, after = _formula(old), _formula(new)
     if before == after:
         return True
-    is_plain = all(text.replace(".", "_").isidentifier() for text in (before, after))
-    return is_plain and source_of(before) in old.models() and source_of(before) not in new.models()
+    is_renamed = source_of(before) in old.models() and source_of(before) not in new.models()
+    return is_renamed and _is_plain(before) and _is_plain(after)
+
+
+def _is_plain(formula: str) -> bool:
+    return formula.replace(".", "_").isidentifier()
+
+
+def _last_score(scene: Scene) -> str:
+    return f"{list(scene.models())[-1]}.score"
 
 
 def _formula(scene: Scene) -> str:
-    return "".join((scene.score or f"{list(scene.models())[-1]}.score").split())
+    return "".join((scene.score or _last_score(scene)).split())
 
 
 @lru_cache(maxsize=256)

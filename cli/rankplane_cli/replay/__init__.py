@@ -1,0 +1,1 @@
+"""Judges one release against another offline, by running it in shadow in a real ranker process."""

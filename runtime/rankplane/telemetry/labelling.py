@@ -1,0 +1,87 @@
+"""Joins a dump's rows with its feedback into labelled training rows."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from rankplane.contract.errors import InvalidError
+from rankplane.contract.ranker_pb2 import Outcome
+from rankplane.telemetry.dump_reader import Served, served_of
+
+LABEL = "label"
+Feedback = Mapping[Served, Mapping[str, Outcome]]
+
+
+class Labelled(NamedTuple):
+    rows: pa.Table
+    prediction: str
+    requests: int
+    """In the dump."""
+    joined: int
+
+
+def label_rows(
+    dump: Iterable[pa.RecordBatch], feedback: Feedback, prediction: str | None, scene: str | None, release: str | None
+) -> Labelled:
+    """A row for each candidate that was shown. A request without feedback is left out, not taken for no click."""
+    scene, prediction = _choose(feedback, scene, prediction)
+    node = prediction.partition(".")[0]
+    requests: set[Served] = set()
+    done: set[tuple[Served, int]] = set()
+    tables = []
+    for rows in dump:
+        its_node, its_scene, its_release = (rows.column(name)[0].as_py() for name in ("node", "scene", "release"))
+        if its_scene != scene or release not in (None, its_release):
+            continue
+        node = its_node if node == "score" else node
+        if its_node != node:
+            continue
+        keys = served_of(rows)
+        requests.update(keys)
+        labels = {key: _labels(feedback.get(key, {}).get(prediction)) for key in set(keys)}
+        shown = {}
+        for row, (key, position) in enumerate(zip(keys, rows.column("position").to_numpy().tolist(), strict=True)):
+            # Kafka may deliver a message twice.
+            if position in labels[key] and (key, position) not in done:
+                done.add((key, position))
+                shown[row] = labels[key][position]
+        if shown:
+            table = pa.Table.from_batches([rows]).drop_columns("request").take(list(shown))
+            tables.append(table.append_column(LABEL, pa.array(shown.values(), pa.int8())))
+    if not tables:
+        raise InvalidError(
+            f"None of the dump's {len(requests):,} requests{f' of release {release}' if release else ''} has feedback "
+            f"on {prediction}. Send each Outcome with the request's request_id and the response's provenance unchanged."
+        )
+    return Labelled(_united(tables), prediction, len(requests), len({key for key, _ in done}))
+
+
+def _choose(feedback: Feedback, scene: str | None, prediction: str | None) -> tuple[str, str]:
+    outcomes = [outcome for known in feedback.values() for outcome in known.values()]
+    if not outcomes:
+        raise InvalidError("The dump holds no feedback. Set `dump.feedback: true`, and give the dump's top folder.")
+    if not any(outcome.positions for outcome in outcomes):
+        raise InvalidError("The dump's feedback does not say which candidates were shown. Send Outcome.positions.")
+    known = sorted({(outcome.provenance.scene, outcome.prediction) for outcome in outcomes if outcome.positions})
+    fitting = [each for each in known if scene in (None, each[0]) and prediction in (None, each[1])]
+    if len(fitting) != 1:
+        held = ", ".join(f"{name} in scene {where}" for where, name in known)
+        raise InvalidError(f"The dump has feedback on {held}. Choose one with --prediction and --scene.")
+    return fitting[0]
+
+
+def _labels(outcome: Outcome | None) -> dict[int, int]:
+    """By position. A candidate that was shown twice counts once, as a positive if it ever was one."""
+    shown = zip(outcome.positions, map(int, outcome.observed), strict=False) if outcome else ()
+    return dict(sorted(shown))
+
+
+def _united(tables: list[pa.Table]) -> pa.Table:
+    """No value may change its type, since types decide hashes."""
+    try:
+        return pa.concat_tables(tables, promote_options="default").replace_schema_metadata(None)
+    except pa.ArrowException as error:
+        raise InvalidError(
+            f"The dump's rows do not fit one table: {error}. Choose a --release, or declare the field's type."
+        ) from None
