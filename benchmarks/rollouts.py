@@ -11,8 +11,8 @@ POLL_SECONDS = 2
 
 def main(rollouts: int) -> None:
     for rate in RATES:
-        for kind in KINDS:
-            endings = [roll_out(kind, rate, seed, lambda _: POLL_SECONDS) for seed in range(rollouts)]
+        for kind, model in KINDS.items():
+            endings = [roll_out(model, rate, seed, lambda _: POLL_SECONDS) for seed in range(rollouts)]
             outcomes = ", ".join(f"{count} {name}" for name, count in Counter(end.outcome for end in endings).items())
             seen, seconds = sum(end.seen_by_users for end in endings), median(end.seconds for end in endings)
             print(f"{rate:>4}/s  {kind:<22} {outcomes}; {seen} reached users; median {seconds:.0f} s", flush=True)

@@ -16,10 +16,14 @@ USER_SCORE, USER_COST, REQUEST_NOISE = 0.5, 0.4, 0.3
 MEAN_SCORE, RUN_SECONDS, SPREAD = 0.03, 0.002, 0.5
 USUAL_ERRORS, USUAL_MISSES, WITHOUT_PROFILE = 0.001, 0.005, 0.2
 SHOWN = 10
+# Standard deviations of the agreement in order, over 1 less its square: between users, and between requests.
+USER_AGREEMENT, REQUEST_AGREEMENT = 0.15, 0.3
 
 SERIES = ["requests", "errors", "missed", "degraded", "whole", "logRun", "nonFinite"]
 SERIES += ["scored/score", "size/score", "spread/score", "measured/ctr", "missing/ctr/city"]
 FEEDBACK = [f"{kind}/ctr.score" for kind in ("outcomes", "shown", "observed")]
+PAIRS = ["pairs", "kept", *(f"{kind}/ctr.score" for kind in ("ordered", "agreement", "joined", "impressions"))]
+PAIRS += [f"{kind}/ctr.score" for kind in ("positives", "expected", "oldLogLoss", "newLogLoss")]
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,9 @@ class Model:
     run_time: float = 1
     errors: float = 0
     outcomes: float = 1
+    agreement: float = 1
+    noise: float = 0
+    """The standard deviation of an error in each log prediction, on top of those that stable makes as well."""
 
 
 Weather = tuple[float, float]
@@ -56,6 +63,11 @@ class Crowd:
         self.log_run = np.log(RUN_SECONDS) + USER_COST * cost
         self.ratio = candidate.scores * np.exp(candidate.disagreement * change)
         self.without_profile = random.binomial(users, WITHOUT_PROFILE) / users
+        shared, taste = random.standard_normal((2, len(users))) / np.sqrt(users)
+        # Each release misjudges each user, by as much as the other does. So for a heavy user one is always better.
+        self.user_errors = candidate.disagreement / 2 * np.array([shared - change, shared + change])
+        self.user_errors[1] += np.log(candidate.scores)
+        self.agreement = np.minimum(candidate.agreement + USER_AGREEMENT * (1 - candidate.agreement**2) * taste, 1)
 
     def weather(self, canary: float) -> Weather:
         """What both releases meet alike for a while: a slower machine, and a queue that a costly canary lengthens."""
@@ -94,9 +106,31 @@ class Crowd:
         observed = self.random.binomial(taken * SHOWN, self.level * [[1], [self.candidate.outcomes]])
         return self._by_cell([taken, taken * SHOWN, observed])
 
+    def pairs(self, requests: float, shadow: float) -> Array:
+        """As [PAIRS, CELLS]. Every shadow request gets feedback at once, and users click at their true rate."""
+        random, model, rate = self.random, self.candidate, self.level
+        paired = random.poisson(requests * self.share) * (self.position < shadow)
+        agreed = paired * self.agreement
+        agreed += REQUEST_AGREEMENT * (1 - model.agreement**2) * np.sqrt(paired) * random.standard_normal(len(paired))
+        shown = paired * SHOWN
+        clicks = random.binomial(shown, rate)
+        # Errors by impression leave the mean prediction as it is.
+        errors = np.hypot(model.disagreement / np.sqrt(2), [[0.0], [model.noise]])
+        predicted, luck = rate * np.exp(self.user_errors), random.standard_normal((2, 2, len(paired)))
+        losses = clicks * (errors**2 / 2 - np.log(predicted)) + errors * np.sqrt(clicks) * luck[0]
+        losses += (shown - clicks) * (predicted + predicted**2 * np.exp(errors**2) / 2)
+        losses += predicted * np.sqrt((shown - clicks) * np.expm1(errors**2)) * luck[1]
+        rows = [paired, paired, paired, agreed, paired, shown, clicks, shown * predicted[0], *losses]
+        sums: Array = np.array(rows) @ self._into_cells
+        return sums
+
     def _by_cell(self, rows: list[Array]) -> Array:
         sums: Array = np.array(rows).swapaxes(0, 1) @ self._into_cells
         return sums
+
+
+def pair_tally(sums: Array) -> Tally:
+    return Tally(series=PAIRS, sums=Tally.pack(sums))
 
 
 def tallies(sums: Array, series: list[str] = SERIES) -> dict[str, Tally]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.simulation.crowd import Crowd, Model, tallies
+from benchmarks.simulation.crowd import Crowd, Model, pair_tally, tallies
 from rankplane.contract.assignment import Assignment
 from rankplane.contract.evidence import Evidence
 from rankplane.contract.report import ReleaseLoad, Report, SnapshotLoad
@@ -21,10 +21,11 @@ from rankplane_operator.rollout.state.record import Record, Rollout
 PODS = ("a", "b", "c")
 RATES = (50, 2000)
 # Every changed model also disagrees with the stable one by about 15% from user to user, as a retrained one does.
-GOOD = {"unchanged": Model(), "retrained, 3% off": Model(scores=1.03, disagreement=0.15)}
+GOOD = {"unchanged": Model(), "retrained, 3% off": Model(scores=1.03, disagreement=0.15, agreement=0.95)}
 SCORE_FAULTS = {
     "scores x1.5": Model(scores=1.5, disagreement=0.15),
     "scores x0.5": Model(scores=0.5, disagreement=0.15),
+    "the wrong order": Model(agreement=0.3, disagreement=0.15),
     "constant scores": Model(spread=0, disagreement=0.15),
     "NaN in 2% of requests": Model(nans=0.02, disagreement=0.15),
     "a lost feature": Model(lost_feature=True, disagreement=0.15),
@@ -42,29 +43,32 @@ class Ending(NamedTuple):
     seconds: float
 
 
-def roll_out(kind: str, rate: int, seed: int, poll_seconds: Callable[[float], float]) -> Ending:
+def roll_out(model: Model, rate: int, seed: int, poll_seconds: Callable[[float], float]) -> Ending:
     """`poll_seconds` says how long to wait, given how long the step has lasted."""
-    crowd, observed = Crowd([seed, rate], KINDS[kind]), _in_shadow()
-    now, seen, sums, earlier = 0.0, False, np.zeros(1), observed.past_evidence
+    crowd, observed = Crowd([seed, rate], model), in_shadow()
+    now, seen, earlier = 0.0, False, observed.past_evidence
+    sums = pairs = np.zeros(1)
     while (rollout := _rollout(observed)) and not rollout.paused:
         seen |= rollout.canary > 0
         if rollout.step_since is not None:
             waited = poll_seconds(now - rollout.step_since)
             requests = rate * waited * len(rollout.holders) / len(PODS)
             now, sums = now + waited, sums + crowd.sums(requests, shadow=rollout.shadow, canary=rollout.canary)
+            pairs = pairs + crowd.pairs(requests, rollout.shadow) if rollout.shadow else pairs
             current = Evidence(
                 release=rollout.candidate.id,
                 attempt=rollout.attempt,
                 scene="feed",
                 step_epoch=rollout.step_epoch,
                 paired=rollout.shadow > 0,
+                pairs=pair_tally(pairs) if rollout.shadow else None,
                 **tallies(sums),
             )
             # Sums merge by adding, so they are drawn for all the pods at once.
             observed = replace(observed, past_evidence=[*earlier, current])
         observed = _poll(observed, now)
         if (after := _rollout(observed)) and after.step_epoch != rollout.step_epoch:
-            sums, earlier = np.zeros(1), observed.past_evidence
+            sums, pairs, earlier = np.zeros(1), np.zeros(1), observed.past_evidence
     return Ending("Paused" if rollout else observed.service.status.history[0].outcome, seen, now)
 
 
@@ -73,13 +77,14 @@ def _rollout(observed: Observed) -> Rollout | None:
 
 
 @cache
-def _in_shadow() -> Observed:
+def in_shadow() -> Observed:
     """The moment at which the first step begins. Decisions are pure, so every rollout can start from the same one."""
     bundles = {
         name: ModelBundle.model_validate(_document("ModelBundle", name, uri=f"/{name}", sha256=digit * 64))
         for name, digit in (("old", "1"), ("new", "2"))
     }
-    observed = Observed(_service("old"), None, bundles, pods=[Pod(name, ready=True) for name in PODS])
+    empty = [Pod(name, report=Report(contract=1, boot=name, epoch=0, ready=False)) for name in PODS]
+    observed = Observed(_service("old"), None, bundles, pods=empty)
     for _ in range(5):
         observed = _poll(observed, 0)
     observed = replace(observed, service=_service("new").model_copy(update={"status": observed.service.status}))

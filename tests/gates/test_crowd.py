@@ -8,10 +8,26 @@ import farmhash
 import numpy as np
 import pytest
 
-from benchmarks.simulation.crowd import FEEDBACK, REQUEST_NOISE, SERIES, SPREAD, USUAL_ERRORS, Crowd, Model, tallies
+from benchmarks.loss_traffic import USERS, worse_by
+from benchmarks.simulation.crowd import (
+    FEEDBACK,
+    PAIRS,
+    REQUEST_NOISE,
+    SERIES,
+    SHOWN,
+    SPREAD,
+    USUAL_ERRORS,
+    Crowd,
+    Model,
+    pair_tally,
+    tallies,
+)
 from rankplane.contract.evidence import CELLS, Evidence
+from rankplane.telemetry.losses import log_loss
 from rankplane_operator.api.gates import Gates
 from rankplane_operator.rollout.gates import Guarded, Trial, experiment_results, judge_step
+from rankplane_operator.rollout.gates.loss import loss_findings
+from rankplane_operator.rollout.gates.shadow import Shadow
 from rankplane_operator.rollout.gates.side import Side
 from tests.support.trial import CANDIDATE, NEW, OLD, STABLE, answer, ledger_for, reported
 
@@ -65,6 +81,24 @@ def test_drawn_sums_agree_with_a_real_ledger_cell_by_cell(shares):
     assert 0.75 < deviations.std() < 1.25
 
 
+def test_drawn_losses_agree_with_those_of_single_impressions():
+    crowd = Crowd(1, model := Model(scores=1.03, disagreement=0.2, noise=0.5))
+    errors = np.hypot(model.disagreement / np.sqrt(2), [[0], [model.noise]])
+
+    def one_by_one(random=crowd.random):
+        groups = np.arange(len(crowd.share)).repeat(SHOWN * random.poisson(300 * crowd.share))
+        logs = crowd.user_errors[:, groups] + errors * random.standard_normal((2, len(groups))) - errors**2 / 2
+        clicked = random.random(len(groups)) < crowd.level[groups]
+        return [log_loss(predicted, clicked) for predicted in crowd.level[groups] * np.exp(logs)]
+
+    rows = [PAIRS.index(f"{side}LogLoss/ctr.score") for side in ("old", "new")]
+    real = np.array([one_by_one() for _ in range(500)])
+    drawn = np.array([crowd.pairs(300, shadow=100)[rows].sum(axis=1) for _ in range(500)])
+    assert drawn.mean(axis=0) == pytest.approx(real.mean(axis=0), rel=0.02)
+    assert np.diff(drawn).mean() == pytest.approx(np.diff(real).mean(), rel=0.1)
+    assert np.diff(drawn).std() == pytest.approx(np.diff(real).std(), rel=0.1)
+
+
 def polls(crowd, draw, first, count):
     """Cumulative sums, a tenth larger at each poll."""
     total = 0
@@ -80,6 +114,15 @@ def test_a_release_exactly_on_a_limit_is_rarely_failed_however_often_it_is_polle
         draws = polls(crowd, lambda crowd, requests: crowd.sums(requests, canary=25), 400, 40)
         evidence = (Evidence(release=NEW, attempt=1, scene="feed", step_epoch=1, **tallies(sums)) for sums in draws)
         failures += any(judge_step(Gates(), [part], trial).verdict == "Fail" for part in evidence)
+    assert failures <= 1
+
+
+def test_a_loss_exactly_on_its_limit_is_rarely_failed_however_often_it_is_polled():
+    model, failures = worse_by(0.01), 0
+    for seed in range(60):
+        draws = polls(Crowd(seed, model, USERS), lambda crowd, requests: crowd.pairs(requests, 100), 200, 50)
+        parts = (Evidence(release=NEW, attempt=1, scene="feed", pairs=pair_tally(sums)) for sums in draws)
+        failures += any(loss_findings(Gates(), Shadow.of("feed", [part]))[0].verdict == "Fail" for part in parts)
     assert failures <= 1
 
 
