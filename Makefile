@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## /\1\t/p' Makefile | expand -t 12
 
-demo: $(VENV)/.runtime ## Promote a good model and roll back a bad one, with no cluster
+demo: $(VENV)/.runtime ## Promote a good model and roll back two bad ones, with no cluster
 	@$(BIN)/rankplane demo
 
 # Downloads wait on the network and the linters on the processor, so they run side by side.

@@ -24,7 +24,7 @@ from rankplane_operator.local.ports import HOST, Ports
 from rankplane_operator.local.process import process_group
 from rankplane_operator.local.state import StateFolder, write_whole
 
-FIRST, GOOD, BAD = "ctr-v1", "ctr-v2", "ctr-doubled"
+FIRST, GOOD, DOUBLED, BACKWARDS = MODELS = "ctr-v1", "ctr-v2", "ctr-doubled", "ctr-backwards"
 _RATE, _SLOTS = 80, 5
 # A slow machine makes the demo longer, and must not make it fail.
 _PATIENCE_SECONDS, _DEADLINE_SECONDS = 300, 60
@@ -61,13 +61,16 @@ class _Story:
         self._folder, self._state = folder, StateFolder(folder / "state")
         self._shop = Shop()
         self._started = self._said_at = time.monotonic()
-        self._click_rates: dict[str, list[float]] = {FIRST: [], GOOD: [], BAD: []}
+        self._click_rates: dict[str, list[float]] = {bundle: [] for bundle in MODELS}
 
     def tell(self) -> None:
-        _chapter(f"1. Train three click models for a synthetic shop of {ITEMS:,} items and {USERS:,} users.")
+        _chapter(f"1. Train four click models for a synthetic shop of {ITEMS:,} items and {USERS:,} users.")
         write_tables(self._shop, self._folder)
-        write_whole(self._folder / "bundles.yaml", write_bundles(self._shop, (FIRST, GOOD, BAD), self._folder, "."))
-        self._say(f"{FIRST} is today's model, and {GOOD} is a better one. {BAD} has a bug that doubles its scores.")
+        write_whole(self._folder / "bundles.yaml", write_bundles(self._shop, MODELS, self._folder, "."))
+        self._say(
+            f"{FIRST} is today's model, and {GOOD} is a better one. {DOUBLED} has a bug that doubles its scores, "
+            f"and {BACKWARDS} one that keeps their mean and turns their order upside down."
+        )
 
         _chapter(f"2. Serve {FIRST}. This is all the configuration, and it is the same in a cluster:")
         print(textwrap.indent(self._declare(FIRST), " " * 8))
@@ -83,8 +86,10 @@ class _Story:
                     "result, and then answers a share of the users as a canary. Gates compare it with the old model."
                 )
                 self._release(GOOD, "Promoted")
-                _chapter(f"4. Release {BAD} in the same way. It loads and runs without any error.")
-                self._release(BAD, "RolledBack")
+                _chapter(f"4. Release {DOUBLED} in the same way. It loads and runs without any error.")
+                self._release(DOUBLED, "RolledBack", "meanScoreRatio")
+                _chapter(f"5. Release {BACKWARDS}. Its mean score is right, so only its order can give it away.")
+                self._release(BACKWARDS, "RolledBack", "orderAgreement")
             restarted = self._state.endpoints("shop") != pods
         self._conclude(Counter(call.code for call in load.calls), restarted)
 
@@ -105,7 +110,7 @@ class _Story:
                 self._process.terminate()
                 self._process.wait()
 
-    def _release(self, bundle: str, expected: str) -> None:
+    def _release(self, bundle: str, expected: str, failed_gate: str = "") -> None:
         self._declare(bundle)
         self._say(f"The running process loads {bundle} beside the model that serves, and warms it.")
         told: set[str] = set()
@@ -118,13 +123,18 @@ class _Story:
                         self._say(f"Step {status.rollout.step} of {len(status.rollout.steps)}: {step.name}")
             return bool(status.history) and _holds(status.history[0], bundle)
 
-        entry = self._await(f"the rollout of {bundle} to end", has_ended).history[0]
-        decided = (gate for gate in entry.gates if gate.verdict in ("Pass", "Fail"))
-        gates = table(("GATE", "VERDICT", "VALUE", "LIMIT"), ((g.name, g.verdict, g.value, g.limit) for g in decided))
+        ended = self._await(f"the rollout of {bundle} to end", has_ended)
+        entry = ended.history[0]
+        readings = (ended.rollout or entry).gates  # A rejected rollout stays in the status, with all its readings.
+        decided = [gate for gate in readings if gate.verdict != "NotEnoughEvidence" or gate.name == "meanScoreRatio"]
+        rows = ((gate.name, gate.verdict, gate.value, gate.limit, gate.note) for gate in decided)
+        gates = table(("GATE", "VERDICT", "VALUE", "LIMIT", "NOTE"), rows)
         print(textwrap.indent("\n".join(["", *gates, ""]), " " * 8))
         self._say(f"{entry.outcome}: {entry.message}")
         if entry.outcome != expected:
             raise RankplaneError(f"The demo failed: {bundle} should have ended as {expected}.")
+        if failed_gate and not any((gate.name, gate.verdict) == (failed_gate, "Fail") for gate in decided):
+            raise RankplaneError(f"The demo failed: {bundle} should have failed {failed_gate}.")
 
     def _await(self, what: str, has_happened: Callable[[RankServiceStatus], bool]) -> RankServiceStatus:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -145,7 +155,7 @@ class _Story:
             self._click_rates[bundle].append(self._shop.click_rate(self._shop.candidates_of(request))[best].mean())
 
     def _conclude(self, codes: Counter[str], restarted: bool) -> None:
-        _chapter("5. What the users saw.")
+        _chapter("6. What the users saw.")
         rows = (
             (bundle, len(rates), f"{np.mean(rates):.1%}" if rates else None)
             for bundle, rates in self._click_rates.items()
@@ -156,12 +166,15 @@ class _Story:
         faults = {
             f"{failed} of {codes.total()} requests failed": failed,
             f"{GOOD} answered nobody": not self._click_rates[GOOD],
-            f"{BAD} answered users": self._click_rates[BAD],
+            **{f"{bad} answered users": self._click_rates[bad] for bad in (DOUBLED, BACKWARDS)},
             "the ranker restarted": restarted,
         }
         if any(faults.values()):
             raise RankplaneError(f"The demo failed: {', and '.join(fault for fault in faults if faults[fault])}.")
-        self._say(f"All {codes.total():,} requests were answered, none of them by {BAD}, and nothing restarted.")
+        self._say(
+            f"All {codes.total():,} requests were answered, none of them by {DOUBLED} or {BACKWARDS}, "
+            "and nothing restarted."
+        )
         _chapter("To do this by hand, or with a model of your own, follow docs/quickstart.md in the repository.")
 
     def _say(self, sentence: str) -> None:

@@ -69,6 +69,7 @@ def main() -> None:
     for name in (LOG, USERS, VIDEOS):
         if not (data / name).is_file():
             parser.error(f"{data} has no {name}")
+    shutil.rmtree(out / "candidates", ignore_errors=True)  # rollouts.py built them from an earlier run.
     for folder in ("model", "resources"):
         (out / folder).mkdir(parents=True, exist_ok=True)
 

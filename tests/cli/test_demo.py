@@ -25,6 +25,7 @@ def test_the_demo_tells_its_story_from_a_wheel(tmp_path):
     story = rankplane("demo", **outside).stdout
 
     assert story.index("Promoted: ") < story.index("RolledBack: ") < story.index("none of them by ctr-doubled")
+    assert "RolledBack: ctr-backwards agrees -0." in story
     assert not list(scratch.iterdir())
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.up import EXAMPLES, Up, rankplane
+from tests.support.up import EXAMPLES, Up, free_ports, rankplane
 from tests.support.waiting import unavailable
 
 DATA = Path(__file__).parents[3] / "shared/data"
@@ -48,6 +48,12 @@ def test_kuairand_is_served_as_it_was_trained(kuairand):
     result = evaluated("kuairand", kuairand)
     assert (result["scores"], result["unknownItems"]) == (56_658, 0)
     assert result["largestDifference"] <= 1e-5 and result["auc"] >= 0.72
+
+
+def test_a_model_with_misaligned_user_ids_is_stopped_in_shadow_by_real_clicks(kuairand):
+    """Only the loss can tell: its mean and its order are right. The recipe's README has all eight candidates."""
+    table = script("kuairand/rollouts.py", kuairand, "misaligned-users", "--port", free_ports())
+    assert re.search(r"misaligned-users +RolledBack +1 .* lossIncrease$", table)
 
 
 def test_int8_keeps_kuairands_auc(kuairand):
