@@ -68,12 +68,25 @@ class RaggedSlot(NamedTuple):
     side: Literal["offsets", "values"]
 
 
+TEXT_END = b"\xff"
+"""No UTF-8 holds this byte."""
+
+
+class TextSlot(NamedTuple):
+    """A ragged part with `width` texts a row, as the bytes of each one's UTF-8 and then TEXT_END."""
+
+    scope: Scope
+    part: str
+    width: int
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where each model input lies in the blocks. A stack of mixed scopes is several slots, joined in order."""
 
     dense: Mapping[str, Sequence[Slot]]
     ragged: Mapping[str, RaggedSlot] = field(default_factory=dict)
+    texts: Mapping[str, Sequence[TextSlot]] = field(default_factory=dict)
 
 
 class Sample(NamedTuple):
@@ -88,6 +101,10 @@ class ModelInput(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...]
     """With the rows first, and None for a size that the model leaves open."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind == "O"
 
 
 class Derivation(Protocol):

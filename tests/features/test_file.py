@@ -138,7 +138,7 @@ def test_a_mistake_in_a_feature_is_named(tmp_path, features, message):
 
 @pytest.mark.parametrize(
     ("wanted", "message"),
-    [(model_input("ff"), 'input "ff". Did you mean f?'), (model_input("f", np.object_), '"f" takes text')],
+    [(model_input("ff"), 'input "ff". Did you mean f?'), (model_input("f", np.object_), "model takes text")],
 )
 def test_an_input_that_cannot_be_fed_is_named(tmp_path, wanted, message):
     with pytest.raises(InvalidError) as refusal:

@@ -149,13 +149,6 @@ def test_a_fixed_batch_that_cannot_be_lifted_is_refused_with_the_export_option(p
         prepared(tmp_path)
 
 
-def test_a_text_input_is_refused(tmp_path):
-    graph = Graph()
-    graph.save(tmp_path, ctr=graph.Cast(graph.input("item_title", dtype=object), to=1))
-    with pytest.raises(InvalidError, match='input "item_title" is not a tensor of numbers'):
-        read_signature(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("slots", "message"),
     [

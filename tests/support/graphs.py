@@ -61,7 +61,11 @@ class Graph:
         nodes = [*self._nodes, *(helper.make_node("Identity", [tensor], [name]) for name, tensor in outputs.items())]
         results = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
         graph = helper.make_graph(nodes, "test", self._inputs, results, self._weights)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self._opset)], ir_version=9)
+        model = helper.make_model(
+            graph,
+            opset_imports=[helper.make_opsetid("", self._opset), helper.make_opsetid("ai.onnx.ml", 2)],
+            ir_version=9,
+        )
         folder.mkdir(parents=True, exist_ok=True)
         onnx.save(
             model, folder / "model.onnx", save_as_external_data=external, location="weights.data", size_threshold=64

@@ -14,6 +14,7 @@ from rankplane.compiler.features.file import FILE_NAME, FeatureFile
 from rankplane.compiler.features.lowering import padded
 from rankplane.compiler.features.offline import Catalogue, RowProgram, lowering_for_rows
 from rankplane.compiler.features.operators import RaggedSide
+from rankplane.compiler.features.passed_text import joined_texts
 from rankplane.compiler.features.terms import Term
 from rankplane.contract.errors import InvalidError
 from rankplane.engine.features.column import Column, from_arrow
@@ -43,7 +44,8 @@ class Audit:
         """`rows` has columns named like fields, and `served` is keyed as by `FeaturePlan.named`."""
         key = tuple(rows.schema), tuple(served)
         if key not in self._lowered:
-            self._lowered[key] = self._lower(rows.schema, list(served))
+            texts = [label for label, column in served.items() if from_arrow(column[:0]).kind is Kind.TEXT]
+            self._lowered[key] = self._lower(rows.schema, list(served), texts)
         given = {label: from_arrow(served[label]) for label in self._lowered[key]}
         terms = tuple(self._as_served(label, term, given[label]) for label, term in self._lowered[key].items())
         if terms not in self._programs:
@@ -60,7 +62,7 @@ class Audit:
                 was, now = (column.to_arrow()[row].as_py() for column in (online, offline))
                 finding.example = f"request {request_ids[row].as_py()!r} was served {was}, and offline gives {now}"
 
-    def _lower(self, schema: pa.Schema, labels: list[str]) -> dict[str, Term]:
+    def _lower(self, schema: pa.Schema, labels: list[str], texts: list[str]) -> dict[str, Term]:
         lowering, terms = lowering_for_rows(self._file, schema, self._catalogue), {}
         for label in labels:
             finding = self.findings.setdefault(label, Finding())
@@ -71,13 +73,17 @@ class Audit:
                 finding.problem = str(error)
                 continue
             parts = {part: term for name in owners for part, term in labelled_parts(lowering, name)}
-            if label in parts and parts[label].kind is not Kind.TEXT:
+            if label in parts and (parts[label].kind is Kind.TEXT) == (label in texts):
                 terms[label] = parts[label]
             else:
-                finding.problem = f"It was served, and {FILE_NAME} has no such feature of numbers."
+                finding.problem = (
+                    f"It was served, and {FILE_NAME} has no such feature of {'text' if label in texts else 'numbers'}."
+                )
         return terms
 
     def _as_served(self, label: str, term: Term, online: Column) -> Term:
+        if online.kind is Kind.TEXT:
+            return term if term.width else joined_texts([term], int(online.lengths().max(initial=1)))
         if term.width is None and not isinstance(self._file.by_name.get(label), RaggedSide):
             term = padded(term, int(online.lengths().max(initial=1)), 0)
         if online.kind is Kind.INTEGER:
@@ -86,6 +92,9 @@ class Audit:
 
 
 def _differing_rows(online: Column, offline: Column) -> Array:
+    if online.kind is Kind.TEXT:
+        rows = zip(online.to_arrow().to_pylist(), offline.to_arrow().to_pylist(), strict=True)
+        return np.flatnonzero([was != now for was, now in rows])
     different = online.lengths() != offline.lengths()
     comparable = ~different[online.owners()]
     was, now = online.values[comparable], offline.values[~different[offline.owners()]]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,15 +17,19 @@ from rankplane.columns import (
     Sample,
     Scope,
     Slot,
+    TextSlot,
 )
 from rankplane.compiler.features import operators
 from rankplane.compiler.features.assembler import Outputs
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
 from rankplane.compiler.features.lowering import Lowering, padded
+from rankplane.compiler.features.passed_text import joined_texts
 from rankplane.compiler.features.terms import Term
 from rankplane.contract.errors import InvalidError, suggestion
 from rankplane.engine.features.column import Column, repeated
 from rankplane.engine.features.kinds import Kind
+from rankplane.engine.features.passed_text import TextBytes
+from rankplane.engine.models.inputs import texts_in
 from rankplane.kernels.codes import Op
 
 _DTYPES: dict[str, type] = {INTS: np.int64, FLOATS: np.float32}
@@ -36,6 +41,12 @@ class Placed(NamedTuple):
     label: str
     term: Term
     slot: Slot
+
+
+class PlacedText(NamedTuple):
+    label: str
+    term: Term
+    slot: TextSlot
 
 
 class PlacedRagged(NamedTuple):
@@ -60,11 +71,6 @@ def check_inputs_are_fed(file: FeatureFile, inputs: Sequence[ModelInput]) -> Non
         if each.name not in file.by_name:
             hint = suggestion(each.name, file.by_name.keys() - names) or " Add one with that name."
             raise InvalidError(f'{FILE_NAME} has no feature for the model\'s input "{each.name}".{hint}')
-        if each.dtype.kind not in "iubf":
-            raise InvalidError(
-                f'the model\'s input "{each.name}" takes text. Export the model from after its own encoding, '
-                f"and encode with hash or vocabulary in {FILE_NAME}."
-            )
 
 
 def labelled_parts(lowering: Lowering, name: str) -> list[tuple[str, Term]]:
@@ -87,10 +93,11 @@ class Arrangement:
         self._widths: dict[tuple[Scope, str], int] = {}
         self._dense: dict[str, list[Slot]] = {}
         self._sides: dict[str, RaggedSlot] = {}
+        self._texts: dict[str, list[PlacedText]] = {}
         ragged = {
             each.name: feature
             for each in inputs
-            if isinstance(feature := file.by_name[each.name], operators.RaggedSide)
+            if isinstance(feature := file.by_name[each.name], operators.RaggedSide) and not each.is_text
         }
         for each in inputs:
             if each.name not in ragged:
@@ -100,24 +107,36 @@ class Arrangement:
             (each for each in inputs if each.name in ragged), key=lambda i: ragged[i.name].op != "values"
         ):
             self._place_ragged(each, ragged[each.name], lowering.terms[each.name])
-        self.layout = Layout(self._dense, self._sides)
+        self.layout = Layout(
+            self._dense, self._sides, {name: [each.slot for each in placed] for name, placed in self._texts.items()}
+        )
 
     def _place(self, model_input: ModelInput, parts: list[tuple[str, Term]]) -> None:
         name, wanted, numbers = model_input.name, _width_of(model_input), _numbers_of(model_input)
         subject = f'{FILE_NAME}: feature "{name}"'
         label, first = parts[0]
-        if first.kind is Kind.TEXT:
+        if model_input.is_text and first.kind is not Kind.TEXT:
+            raise InvalidError(
+                f"{subject} gives numbers, and the model takes text. Pass a text field through identity."
+            )
+        if first.kind is Kind.TEXT and not model_input.is_text:
             raise InvalidError(f"{subject} is text, and the model takes numbers. Pass it through hash or vocabulary.")
         if first.width is None:
             if wanted is None:
                 raise InvalidError(f"{subject} is a list of no fixed length. Give it a maxLength.")
-            parts = [(label, padded(first, wanted, 0))]
+            parts = [(label, joined_texts([first], wanted) if model_input.is_text else padded(first, wanted, 0))]
         given = sum(term.width or 1 for _, term in parts)
         if wanted not in (None, given):
             raise InvalidError(
                 f"{subject} gives {given} value{'s' * (given > 1)} a row, and the model's input takes {wanted}. "
                 "Correct its maxLength, or the inputs of its stack."
             )
+        if model_input.is_text:
+            self._texts[name] = [
+                PlacedText(label, term, TextSlot(term.scope, f"text{len(self._texts)}_{number}", term.width or 1))
+                for number, (label, term) in enumerate(parts)
+            ]
+            return
         slots = self._dense[name] = []
         for label, term in parts:
             start = self._widths.get((term.scope, numbers), 0)
@@ -144,6 +163,9 @@ class Arrangement:
             if slot.scope is scope:
                 matrices.setdefault(slot.part, (_DTYPES[slot.part], []))[1].append(term)
         ragged = [placed for placed in self.ragged.values() if placed.term.scope is scope]
+        for _, term, text in chain(*self._texts.values()):
+            if text.scope is scope:
+                ragged.append(PlacedRagged(text.part, Term(TextBytes(), [term], Kind.INTEGER, listed=True), INTS))
         return Outputs(matrices, {part: (_DTYPES[numbers], term) for part, term, numbers in ragged})
 
     def named(self, sample: Sample) -> dict[str, "pa.Array[Any]"]:
@@ -153,6 +175,10 @@ class Arrangement:
             matrix: Any = sample.blocks[scope][numbers]
             values = np.broadcast_to(matrix[:, start : start + width], (sample.rows, width)).ravel()
             named[label] = Column(values, np.arange(sample.rows + 1) * width if term.listed else None).to_arrow()
+        for label, term, slot in chain(*self._texts.values()):
+            texts = np.broadcast_to(texts_in(slot, sample.blocks), (sample.rows, slot.width))
+            type_ = pa.list_(pa.string()) if term.listed else pa.string()
+            named[label] = pa.array((texts if term.listed else texts.ravel()).tolist(), type_)
         for name, (scope, part, side) in self._sides.items():
             if side == "values":
                 offsets, values = sample.blocks[scope][part]

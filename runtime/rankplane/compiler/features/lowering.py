@@ -1,7 +1,7 @@
 """Says what each operator is made of: it turns a feature into terms, whatever the scopes of its inputs."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 
 import numpy as np
@@ -11,6 +11,7 @@ from rankplane.compiler.features import operators
 from rankplane.compiler.features.arithmetic import calculated, in_float32, lower_formula
 from rankplane.compiler.features.binding import Binding, Source, refusal
 from rankplane.compiler.features.file import FeatureFile
+from rankplane.compiler.features.passed_text import joined_texts, text_identity, text_parts
 from rankplane.compiler.features.programs import item_operands
 from rankplane.compiler.features.terms import Operation, Term, constant, run_inputs, word
 from rankplane.engine.features import text
@@ -34,8 +35,13 @@ class Lowering:
         sources: Mapping[str, Source],
         widths: Mapping[str, int] | None = None,
         catalogue: Source | None = None,
+        texts: Collection[str] | None = (),
     ) -> None:
-        """`widths` are those of the model's inputs. Sequences read `catalogue`, if that is not the `item` source."""
+        """`widths` are those of the model's inputs. Sequences read `catalogue`, if that is not the `item` source.
+
+        `texts` are the features that pass text on to the model. With None, those are the ones that read text.
+        """
+        self._texts = texts
         self._file, self._sources, self._widths = file, sources, widths or {}
         self._catalogue = catalogue or sources.get("item")
         self.terms: dict[str, Term] = {}
@@ -56,6 +62,11 @@ class Lowering:
     def _lower(self, feature: operators.Feature, inputs: Binding) -> Term:
         first = feature.reads[0]
         match feature:
+            case operators.Identity() if self._passes_text(feature, inputs):
+                return text_identity(feature, inputs, self._passes_list(feature, inputs))
+            case operators.Stack() if self._passes_text(feature, inputs):
+                self.stacks[feature.name] = text_parts(feature, inputs)
+                return joined_texts([term for _, term in self.stacks[feature.name]])
             case operators.Identity():
                 return _fit(inputs.use(first, Role.PASSED, self._passes_list(feature, inputs)), feature)
             case operators.Hash():
@@ -94,6 +105,11 @@ class Lowering:
                 return inputs.use(first, Role.PASSED, listed=True)
             case operators.Stack():
                 return self._stack(feature, inputs)
+
+    def _passes_text(self, feature: operators.Feature, inputs: Binding) -> bool:
+        if self._texts is None:
+            return all(inputs.term(name).kind is Kind.TEXT for name in feature.reads)
+        return feature.name in self._texts
 
     def _passes_list(self, feature: operators.Identity, inputs: Binding) -> bool:
         term = inputs.term(feature.reads[0])

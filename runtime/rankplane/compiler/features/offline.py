@@ -11,6 +11,7 @@ from rankplane.compiler.features.binding import Source
 from rankplane.compiler.features.blocks import Arrangement, check_inputs_are_fed, input_widths
 from rankplane.compiler.features.file import FeatureFile
 from rankplane.compiler.features.lowering import Lowering
+from rankplane.compiler.features.passed_text import features_of_text
 from rankplane.compiler.features.programs import Partition
 from rankplane.compiler.features.terms import Term, fields_of, in_order
 from rankplane.engine.features.column import Column
@@ -39,7 +40,8 @@ def lowering_for_rows(
         ]
         advice = f' Name its columns like fields, with "{prefix}" in front.'
         sources[source] = Source(Scope.CANDIDATE, pa.schema(columns), title="the input", advice=advice)
-    return Lowering(file, sources, input_widths(inputs), Source(Scope.ITEM, catalogue.schema) if catalogue else None)
+    items = Source(Scope.ITEM, catalogue.schema) if catalogue else None
+    return Lowering(file, sources, input_widths(inputs), items, features_of_text(file, inputs) if inputs else None)
 
 
 class RowProgram:

@@ -13,6 +13,7 @@ from rankplane.compiler.features.coverage import compile_coverage
 from rankplane.compiler.features.examples import example, example_types
 from rankplane.compiler.features.file import FeatureFile
 from rankplane.compiler.features.lowering import Lowering
+from rankplane.compiler.features.passed_text import features_of_text
 from rankplane.compiler.features.programs import Partition, item_program
 from rankplane.compiler.features.terms import fields_of, in_order
 from rankplane.engine.features.compiled import CompiledFeatures
@@ -95,7 +96,7 @@ class FeaturePlan(CompiledFeatures):
 def compile_plan(file: FeatureFile, inputs: Sequence[ModelInput], sources: Mapping[str, Source]) -> FeaturePlan:
     """Raises InvalidError for a mistake in any feature that can be checked, whether the model uses it or not."""
     check_inputs_are_fed(file, inputs)
-    lowering = Lowering(file, sources, input_widths(inputs))
+    lowering = Lowering(file, sources, input_widths(inputs), texts=features_of_text(file, inputs))
     lowering.add(each.name for each in inputs)
     for name in file.by_name:
         if name not in lowering.terms and all(field.partition(".")[0] in sources for field in file.fields_read([name])):

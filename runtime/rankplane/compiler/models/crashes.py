@@ -33,11 +33,7 @@ def find_crashes(folder: Path, layout: Layout, samples: Sequence[Sample]) -> Ite
 
 def _blame(model: WholeModel, layout: Layout, feeds: Feeds) -> str:
     """Sets the inputs to ones, one after another, and keeps as they were only those that the crash needs."""
-    harmless = {
-        name: np.ones_like(values)
-        for name, values in feeds.items()
-        if name in layout.dense and values.dtype.kind != "O"
-    }
+    harmless = {name: np.ones_like(values) for name, values in feeds.items() if name in layout.dense}
     if _fatal_signal(model, [{**feeds, **harmless}]):
         return f"whatever its numbers are. Its inputs have the shapes {_shapes(feeds)}"
     needed = dict(feeds)

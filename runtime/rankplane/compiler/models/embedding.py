@@ -10,7 +10,7 @@ from rankplane.compiler.models.normalise import Normalised
 from rankplane.compiler.models.topology import extract, reads
 from rankplane.compiler.models.whole import WholeModel
 from rankplane.contract.errors import InvalidError
-from rankplane.engine.models.inputs import row_shape, scopes_of
+from rankplane.engine.models.inputs import row_shape, scopes_of, slots_of
 from rankplane.engine.models.plan import stream_keys
 from rankplane.engine.models.signature import SETTINGS_FILE
 
@@ -79,7 +79,7 @@ def _stand_ins(source: Normalised, layout: Layout) -> dict[str, Array]:
     blanks = {}
     for name, dtype, shape in source.signature.inputs:
         if scopes_of(layout, name) != {Scope.REQUEST}:
-            width = sum(slot.width for slot in layout.dense[name]) if name in layout.dense else 1
+            width = 1 if name in layout.ragged else sum(slot.width for slot in slots_of(layout, name))
             blanks[name] = np.full((1, *row_shape(shape, width)), "" if dtype.kind == "O" else 0, dtype)
     for streamed in source.signature.streamed:
         keys = stream_keys(layout, streamed)

@@ -137,6 +137,8 @@ def read_plain(folder: Path, name: str = MODEL_FILE) -> ModelProto:
             node.CopyFrom(helper.make_node("Identity", list(node.input), list(node.output)))
             for output in (each for each in graph.output if each.name == node.output[0]):
                 output.CopyFrom(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, None))
+        elif node.op_type == "StringNormalizer" and not any(each.name == "locale" for each in node.attribute):
+            node.attribute.append(helper.make_attribute("locale", "C.UTF-8"))  # Slim images lack the default, en_US.
         elif node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
             graph.initializer.append(node.attribute[0].t)
             graph.initializer[-1].name = node.output[0]
@@ -201,11 +203,11 @@ def _note_missing_tensors(graph: GraphProto, wanted: list[str], problems: Proble
 
 def _declare(given: ValueInfoProto) -> DeclaredInput:
     tensor = given.type.tensor_type
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else np.dtype(object)
-    if dtype.kind not in "biuf":
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    if dtype is None or dtype.kind not in "biufO":
         raise InvalidError(
-            f'{MODEL_FILE}: input "{given.name}" is not a tensor of numbers. Export the model without its text '
-            "preprocessing, and use the hash or vocabulary operator in features.yaml."
+            f'{MODEL_FILE}: input "{given.name}" is not a tensor of numbers or strings. Export the model with plain '
+            "tensors as its inputs, without maps or sequences."
         )
     if not tensor.shape.dim:
         raise InvalidError(

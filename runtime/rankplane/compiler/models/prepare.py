@@ -20,6 +20,7 @@ from rankplane.compiler.models.topology import extract
 from rankplane.compiler.models.weights import WeightsFile
 from rankplane.contract.base import digest
 from rankplane.contract.errors import InvalidError
+from rankplane.engine.models.inputs import slots_of
 from rankplane.engine.models.local import LocalModel
 from rankplane.engine.models.plan import (
     PLAN_FILE,
@@ -77,9 +78,9 @@ def _check_layout(source: Normalised, layout: Layout) -> None:
     for name, _, shape in signature.inputs:
         if name in layout.ragged:
             continue
-        if name not in layout.dense:
+        if name not in layout.dense and name not in layout.texts:
             raise InvalidError(f'the model\'s input "{name}" has no feature of that name in features.yaml')
-        width, fixed = sum(slot.width for slot in layout.dense[name]), math.prod(size or 1 for size in shape[1:])
+        width, fixed = sum(slot.width for slot in slots_of(layout, name)), math.prod(size or 1 for size in shape[1:])
         if width % fixed or (None not in shape[1:] and width != fixed):
             raise InvalidError(f'the feature "{name}" has {width} values a row, and the model\'s input takes {fixed}')
     for streamed in signature.streamed:

@@ -143,6 +143,11 @@ class Blueprint:
                 f'bundle "{use.bundle}" has streaming tables, which only a model in the ranker can update. '
                 "Run it without a tower or server, or remove `streaming` from model.yaml."
             )
+        if not local and any(each.is_text for each in bundle.signature.inputs):
+            raise InvalidError(
+                f'bundle "{use.bundle}" has string inputs, which only a model in the ranker takes. '
+                "Run it without a tower or server."
+            )
         for output in use.calibrations.keys() - bundle.signature.outputs:
             hint = suggestion(output, bundle.signature.outputs)
             raise InvalidError(f'calibrations names "{output}", which is not an output of "{use.bundle}".{hint}')

@@ -4,7 +4,19 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from rankplane.columns import Array, Block, Layout, ModelInput, Ragged, RaggedSlot, Sample, Scope, Slot
+from rankplane.columns import (
+    TEXT_END,
+    Array,
+    Block,
+    Layout,
+    ModelInput,
+    Ragged,
+    RaggedSlot,
+    Sample,
+    Scope,
+    Slot,
+    TextSlot,
+)
 from rankplane.contract.errors import InvalidError
 from rankplane.engine.models.signature import SETTINGS_FILE, Output, Signature
 
@@ -20,7 +32,11 @@ def model_feeds(
         if name in layout.ragged:
             feeds[name] = _ragged_side(layout.ragged[name], blocks, rows if broadcast else 1).astype(dtype, copy=False)
             continue
-        matrix = joined(layout.dense[name], blocks, rows, broadcast)
+        if name in layout.texts:
+            pieces = [np.broadcast_to(texts_in(slot, blocks), (rows, slot.width)) for slot in layout.texts[name]]
+            matrix = np.concatenate(pieces, axis=1)
+        else:
+            matrix = joined(layout.dense[name], blocks, rows, broadcast)
         feeds[name] = np.ascontiguousarray(matrix, dtype).reshape(len(matrix), *row_shape(shape, matrix.shape[1]))
     return feeds
 
@@ -47,8 +63,20 @@ def dense(block: Block, part: str) -> Array:
     return matrix
 
 
+def texts_in(slot: TextSlot, blocks: Blocks) -> Array:
+    """Python strings, [the block's rows, width]."""
+    offsets, values = blocks[slot.scope][slot.part]
+    encoded = values[offsets[0] : offsets[-1]].astype(np.uint8).tobytes().split(TEXT_END)[:-1]
+    return np.array([each.decode() for each in encoded], object).reshape(-1, slot.width)
+
+
+def slots_of(layout: Layout, name: str) -> Sequence[Slot | TextSlot]:
+    """Of an input with a fixed number of values a row."""
+    return layout.texts[name] if name in layout.texts else layout.dense[name]
+
+
 def scopes_of(layout: Layout, name: str) -> set[Scope]:
-    return {layout.ragged[name].scope} if name in layout.ragged else {slot.scope for slot in layout.dense[name]}
+    return {layout.ragged[name].scope} if name in layout.ragged else {slot.scope for slot in slots_of(layout, name)}
 
 
 def _ragged_side(slot: RaggedSlot, blocks: Blocks, repeats: int) -> Array:

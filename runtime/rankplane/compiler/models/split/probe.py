@@ -21,7 +21,7 @@ class Probe:
     def __init__(self, source: Normalised, model: ModelProto, layout: Layout, samples: Sequence[Sample]) -> None:
         names = [name for node in model.graph.node for name in node.output if name]
         whole = WholeModel(source, extract(model, names + [each.name for each in model.graph.input]), optimise=False)
-        first, last = _resized(samples[0], _ROWS[0]), _resized(samples[-1], _ROWS[1])
+        first, last = _resized(samples[0], layout, _ROWS[0]), _resized(samples[-1], layout, _ROWS[1])
         self._first, self._last = whole.run_sample(layout, first), whole.run_sample(layout, last)
         self._alone = whole.run_sample(layout, select_rows(last, np.array([_ROWS[1] - 1])))
 
@@ -58,12 +58,13 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
-def _resized(sample: Sample, rows: int) -> Sample:
+def _resized(sample: Sample, layout: Layout, rows: int) -> Sample:
     """Lists get a length that follows the rows, so that no tensor of list values can pass for a tensor of rows."""
     blocks = {scope: dict(block) for scope, block in select_rows(sample, np.arange(rows) % sample.rows).blocks.items()}
+    texts = {slot.part for slots in layout.texts.values() for slot in slots}
     for scope, block in blocks.items():
         for part, column in block.items():
-            if isinstance(column, Ragged):
+            if isinstance(column, Ragged) and part not in texts:
                 lists = 1 if scope is Scope.REQUEST else rows
                 block[part] = Ragged(np.arange(lists + 1) * rows, np.resize(column.values, lists * rows))
     return Sample(rows, blocks)

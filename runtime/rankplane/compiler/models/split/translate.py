@@ -15,7 +15,7 @@ from rankplane.compiler.models.split.probe import Probe
 from rankplane.compiler.models.split.rules import RULES, Call
 from rankplane.compiler.models.split.walk import NoRuleError, Walk
 from rankplane.compiler.models.topology import attributes, reads
-from rankplane.engine.models.inputs import dense, row_shape
+from rankplane.engine.models.inputs import dense, row_shape, scopes_of
 from rankplane.engine.models.plan import MatrixFeed, stream_feed, stream_keys
 
 
@@ -83,8 +83,9 @@ def _read_inputs(walk: Walk, source: Normalised, layout: Layout, sample: Sample)
         )
 
     for name, dtype, shape in source.signature.inputs:
-        if name in layout.ragged:
-            walk.kept_scopes[name] = BITS[layout.ragged[name].scope]
+        if name not in layout.dense:  # a ragged list, or text
+            scopes_read = scopes_of(layout, name)
+            walk.kept_scopes[name] = BITS[scopes_read.pop()] if len(scopes_read) == 1 else CANDIDATE
             continue
         pieces = []
         for slot in layout.dense[name]:
