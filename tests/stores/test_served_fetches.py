@@ -194,6 +194,31 @@ def test_a_feature_service_gives_fields_for_the_request_and_for_each_candidate_o
     assert (too_few.scores, too_few.late_nodes) == ([2, 2, 2], ["stock"])
 
 
+def test_the_trace_context_reaches_a_feature_service_and_an_inference_server(pod, tmp_path):
+    parent, seen = ("traceparent", f"00-{'1' * 32}-{'2' * 16}-01"), {}
+
+    def note(name):
+        def answer(_, context):
+            seen[name] = dict(context.invocation_metadata())
+            return b""
+
+        return grpc.unary_unary_rpc_method_handler(answer)
+
+    methods = {"rankplane.v1.Features": "Get", "inference.GRPCInferenceService": "ModelInfer"}
+    handlers = [grpc.method_handlers_generic_handler(service, {name: note(name)}) for service, name in methods.items()]
+    with ThreadPoolExecutor(2) as threads:
+        server = grpc.server(threads, handlers)
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        model = {"bundle": "v1", "server": {"target": f"127.0.0.1:{port}", "model": "m", "version": "1"}}
+        bundles = {"v1": linear_bundle(tmp_path, "v1", {"intent.x": 1})}
+        serve(pod, [call("intent", port), {"name": "ctr", "model": model}], "ctr.score", bundles)
+        ask(pod, metadata=[parent, ("tracestate", "a=b"), ("authorization", "private")])
+        server.stop(0).wait()
+    for name in methods.values():
+        assert parent in seen[name].items() and seen[name]["tracestate"] == "a=b" and "authorization" not in seen[name]
+
+
 def test_the_budget_the_deadline_and_cancellation_all_reach_a_feature_service(pod):
     calls = queue.Queue()
 

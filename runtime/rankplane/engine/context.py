@@ -34,6 +34,10 @@ class RequestContext:
     """Nodes that use their light model whatever the level."""
     stand_ins: Mapping[str, Mapping[str, Any]] | None = None
     """For a warm-up: every fetch and call is soft, and one that finds nothing gives these fields, by node."""
+    offline: bool = False
+    """Nothing outside the pod is asked, so that the same request always gives the same scores."""
+    trace: tuple[tuple[str, str], ...] = ()
+    """The caller's trace context, as gRPC metadata to pass on."""
     measure_coverage: bool = False
     candidates: int = field(init=False)
 

@@ -22,6 +22,7 @@ from rankplane.contract.logs import configure_logs
 from rankplane.contract.pod import HTTP_PORT_VARIABLE, LIVENESS_SERVICE, SETTINGS_VARIABLE, PodSettings
 from rankplane.pod.admin import Pod, admin_servers
 from rankplane.pod.http import HttpServer
+from rankplane.pod.memory import give_back_after_growth
 from rankplane.pod.tls import server_credentials
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ async def _serve(
     checks = _Health(pod)
     server = _grpc_server(settings, pod, checks)
     await server.start()
-    watching = asyncio.create_task(checks.keep_fresh())
+    watching = [asyncio.create_task(each) for each in (checks.keep_fresh(), give_back_after_growth())]
     http = HttpServer(settings, api(pod), _STOP_GRACE_SECONDS) if api and settings.http_port else None
     try:
         if http:
@@ -89,7 +90,8 @@ async def _serve(
             await checks.refresh()
             await asyncio.gather(server.stop(_STOP_GRACE_SECONDS), *([http.stop()] if http else []))
     finally:
-        watching.cancel()
+        for task in watching:
+            task.cancel()
         await server.stop(0)
         if http:
             await http.stop()

@@ -1,5 +1,6 @@
 """What every gRPC call has in common: its deadline, and the status that each kind of error gets."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ Request = TypeVar("Request", bound=Message)
 LONGEST_SECONDS = 10.0
 # The reply has to reach the caller before its own deadline, so a share of that time is kept back.
 _REPLY_SHARE, _REPLY_LEAST_SECONDS, _REPLY_MOST_SECONDS = 0.2, 0.002, 0.1
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_SENDABLE = re.compile(r"[ -~]{1,512}")
 
 
 def deadline_of(arrived: float, scene_seconds: float | None, call: Call | None) -> float:
@@ -25,6 +28,13 @@ def deadline_of(arrived: float, scene_seconds: float | None, call: Call | None) 
         return deadline
     kept = min(max(remaining * _REPLY_SHARE, _REPLY_LEAST_SECONDS), _REPLY_MOST_SECONDS)
     return min(deadline, time.monotonic() + remaining - kept)
+
+
+def trace_context(call: Call | None) -> tuple[tuple[str, str], ...]:
+    """Without values that gRPC would refuse to send, as an HTTP header's may be."""
+    received: Any = (call and call.invocation_metadata()) or ()
+    own = ((name, value) for name, value in received if name in _TRACE_HEADERS)
+    return tuple((name, value) for name, value in own if _SENDABLE.fullmatch(value))
 
 
 def unary(

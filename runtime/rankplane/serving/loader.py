@@ -1,10 +1,8 @@
 """Turns a snapshot or a release from a description into something warm, one at a time, sharing what is open already."""
 
-import ctypes
-import gc
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,15 +22,16 @@ from rankplane.contract.sources import Items, Table
 from rankplane.engine.executor import Executor
 from rankplane.engine.models.local import LocalModel
 from rankplane.engine.predictor import Predictor
-from rankplane.engine.workers import Tier
 from rankplane.kernels import library
 from rankplane.pod import machine
+from rankplane.pod.memory import give_back
 from rankplane.pod.preparer import Preparer
 from rankplane.serving.connections import Connections
 from rankplane.serving.desired import DesiredRelease
+from rankplane.serving.drift import DriftProbe
 from rankplane.serving.snapshot import Snapshot
 from rankplane.serving.table_pins import TablePins
-from rankplane.serving.warmup import warm_up
+from rankplane.serving.warmup import Pace, warm_up
 from rankplane.stores.table import MappedTable, find_table, prepare_table
 from rankplane.stores.topic import Surroundings
 
@@ -45,6 +44,7 @@ class LoadedRelease:
     scenes: Mapping[str, CompiledScene]
     facts: Mapping[str, BundleFacts]
     seconds: Mapping[str, float]
+    probes: Sequence[DriftProbe]
     in_flight: int = 0
     """Requests in progress. It is freed after the last."""
 
@@ -98,14 +98,16 @@ class Loader:
                 prepared = await self.preparer.in_child(prepare_release, self._job(wanted, snapshot, predictors))
                 scenes = await self.preparer.in_thread(self._open, wanted, snapshot, prepared)
             opened = time.monotonic()
+        pace = Pace.URGENT if wanted.urgent else Pace.IDLE if self.preparer.has_traffic else Pace.STARTING
+        probes = []
         for scene in scenes.values():
             with concerning(f'scene "{scene.name}"'):
-                tier = Tier.SHADOW if self.preparer.has_traffic else Tier.MAIN
-                await warm_up(scene, self._executor, self._recent(scene.name), tier, strict=wanted.attempt is not None)
+                await warm_up(scene, self._executor, self._recent(scene.name), pace, strict=wanted.attempt is not None)
+                probes.append(await DriftProbe.record(scene, self._executor))
         seconds = {"download": 0.0, "verify": 0.0, **prepared.seconds}
         seconds |= {"load": opened - began - sum(seconds.values()), "warmup": time.monotonic() - opened}
         facts = {use.name: use.bundle.facts for scene in scenes.values() for use in scene.blueprint.uses}
-        loaded = LoadedRelease(wanted.key, wanted.id, wanted.release, scenes, facts, seconds)
+        loaded = LoadedRelease(wanted.key, wanted.id, wanted.release, scenes, facts, seconds, probes)
         if not self.preparer.has_traffic:
             snapshot.check_as_replacement(loaded.item_columns)
         return loaded
@@ -219,8 +221,5 @@ class Loader:
 
     def _free(self, last_references: list[Any]) -> None:
         last_references.clear()
-        gc.collect()
-        # glibc keeps freed memory for itself, which would count against the next release.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        give_back()
         self._cache.prune()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rankplane.contract.assignment import Experiment
@@ -15,10 +15,11 @@ from rankplane.engine.admission.dispatch import Dispatcher
 from rankplane.engine.context import Execution, RequestContext
 from rankplane.engine.executor import Executor
 from rankplane.engine.request import check_request
+from rankplane.engine.steps.predicting import NoScoresError
 from rankplane.engine.workers import Tier
 from rankplane.serving.answers import answer_of
-from rankplane.serving.calls import Call, deadline_of
-from rankplane.serving.forwarding import Forwarder
+from rankplane.serving.calls import Call, deadline_of, trace_context
+from rankplane.serving.forwarding import Forwarder, asks_for_control
 from rankplane.serving.inspection import explanation
 from rankplane.serving.loader import LoadedRelease
 from rankplane.serving.reconciler import RankerReconciler
@@ -41,6 +42,9 @@ class _Arrival:
     user: str
     bucket: int
     route: Route
+
+    def deadline(self) -> float:
+        return deadline_of(self.arrived, seconds(self.scene.deadline) if self.scene.deadline else None, self.call)
 
     def provenance(self, release: str) -> Provenance:
         return Provenance(
@@ -69,14 +73,24 @@ class Ranking:
     async def rank(self, request: RankRequest, call: Call) -> bytes:
         """A serialised RankResponse."""
         arrival = self._arrive(request, call)
-        route, stable = arrival.route, arrival.routes.stable
+        if arrival.route.experiment and arrival.route.elsewhere is not None and asks_for_control(call):
+            arrival.route = arrival.routes.control(arrival.scene.name)
+        return await self._answer(arrival, call)
+
+    async def _answer(self, arrival: _Arrival, call: Call) -> bytes:
+        request, route, stable = arrival.request, arrival.route, arrival.routes.stable
         if route.elsewhere is not None:
-            deadline = deadline_of(arrival.arrived, seconds(limit) if (limit := arrival.scene.deadline) else None, call)
-            if forwarded := await self._forwarder.rank(route.elsewhere, request, call, deadline):
+            forwarded = await self._forwarder.rank(route.elsewhere, request, call, arrival.deadline())
+            if forwarded:
                 return forwarded.SerializeToString()
         if route.release is None:
             return self._unserved(arrival)
         release, execution = route.release, await self._serve(arrival, route.release, route.experiment)
+        if execution.error and route.experiment and not isinstance(execution.error, NoScoresError):
+            # If the control refuses the request too, the fault was the request's, and counts against nobody.
+            reply = await self._answer_as_control(arrival, call)
+            self._after_reply(arrival, execution, release, arrival.provenance(stable.id))
+            return reply
         if execution.error and release is not stable and not route.experiment:
             # Stable answers in place of a failing candidate. If it refuses too, the fault was the request's.
             failed, release, execution = execution, stable, await self._serve(arrival, stable, None)
@@ -88,6 +102,13 @@ class Ranking:
         reply = reply_of(execution, release.scenes[arrival.scene.name], provenance)
         self._after_reply(arrival, execution, release, provenance)
         return reply
+
+    async def _answer_as_control(self, arrival: _Arrival, call: Call) -> bytes:
+        control = replace(arrival, route=arrival.routes.control(arrival.scene.name))
+        if (targets := control.route.elsewhere) is None or control.route.release:
+            return await self._answer(control, call)
+        forwarded = await self._forwarder.control(targets, arrival.request, call, arrival.deadline())
+        return forwarded.SerializeToString() if forwarded else self._unserved(control)
 
     async def explain(self, request: RankRequest) -> dict[str, Any]:
         """As `rank` would answer with time to spare, leaving no trace in metrics or gates."""
@@ -121,6 +142,8 @@ class Ranking:
         scene = release.scenes[arrival.scene.name]
         deadline = deadline_of(arrival.arrived, scene.deadline, arrival.call)
         context = RequestContext(arrival.request, arrival.arrived, deadline, Tier.MAIN)
+        if scene.calls_out:
+            context.trace = trace_context(arrival.call)
         shadowed = arrival.route.shadow is not None and self._shadows.has_room
         context.measure_coverage = self._recorder.wants_coverage(shadowed) and not self._dispatcher.main.is_pressed
         release.in_flight += 1

@@ -22,6 +22,8 @@ from rankplane.serving.table_watch import TableWatch
 
 log = logging.getLogger(__name__)
 
+_RESCORE_SECONDS, _REST_SECONDS = 30.0, 0.01
+
 
 class RankerReconciler(PodReconciler):
     def __init__(self, settings: PodSettings, loader: Loader, connections: Connections) -> None:
@@ -37,6 +39,7 @@ class RankerReconciler(PodReconciler):
         self._table_watch = TableWatch(self.reconcile)
         self._cache_watch = CacheWatch(loader.preparer, self._on_cache_trouble)
         self._streams_outdated = asyncio.Event()
+        self._watching_scores = asyncio.create_task(self._watch_scores())
         self._following_streams = asyncio.create_task(self._follow_streams())
 
     def assign(self, assignment: Assignment) -> None:
@@ -45,6 +48,7 @@ class RankerReconciler(PodReconciler):
 
     async def close(self) -> None:
         self._following_streams.cancel()
+        self._watching_scores.cancel()
         self._table_watch.close()
         self._cache_watch.close()
         await self._snapshots.close()
@@ -174,6 +178,24 @@ class RankerReconciler(PodReconciler):
                 seconds = {phase: round(taken, 3) for phase, taken in loaded.seconds.items()}
                 fields |= {"seconds": seconds, "bundles": loaded.facts}
         return fields
+
+    async def _watch_scores(self) -> None:
+        while True:
+            await asyncio.sleep(_RESCORE_SECONDS)
+            try:
+                if drift := await self._find_drift():
+                    self.rebuild(drift)
+            except Exception:
+                log.exception("could not score the fixed requests")
+
+    async def _find_drift(self) -> str:
+        generation = self._snapshots.serving
+        for release in generation.all_warm().values() if generation else ():
+            for probe in release.probes:
+                if await probe.has_drifted() and generation is self._snapshots.serving:
+                    return f'the scores of scene "{probe.scene.name}" in release {release.id} have drifted'
+                await asyncio.sleep(_REST_SECONDS)
+        return ""
 
     async def _follow_streams(self) -> None:
         """The slow part of reconciling: it starts and stops embedding streams, and closes unused connections."""

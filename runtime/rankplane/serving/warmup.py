@@ -1,7 +1,11 @@
 """Runs a scene on real or realistic requests before any user meets it."""
 
+import asyncio
+import enum
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
@@ -14,19 +18,37 @@ from rankplane.engine.executor import Executor
 from rankplane.engine.steps.predicting import NoScoresError
 from rankplane.engine.workers import Tier
 
-_MOST_REQUESTS = 32
-_ENOUGH_SECONDS = 2.0
+_MOST_REQUESTS, _URGENT_REQUESTS = 32, 4
+_ENOUGH_SECONDS, _PATIENCE_SECONDS = 2.0, 4.0
 _REQUEST_SECONDS = 30.0
 
 
+class Pace(enum.Enum):
+    STARTING = "there are no requests yet"
+    IDLE = "in the time that requests leave or, if they leave none, in turn with them"
+    URGENT = "briefly, and in turn with requests"
+
+
 async def warm_up(
-    scene: CompiledScene, executor: Executor, recent: Sequence[RankRequest], tier: Tier, strict: bool
+    scene: CompiledScene, executor: Executor, recent: Sequence[RankRequest], pace: Pace, strict: bool
 ) -> None:
     """With `strict`, the scene must give finite scores, and its remote models must answer."""
+    if pace is Pace.IDLE:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await _warm_up(scene, executor, recent, Tier.SHADOW, _MOST_REQUESTS, strict)
+                return
+    most = _URGENT_REQUESTS if pace is Pace.URGENT else _MOST_REQUESTS
+    await _warm_up(scene, executor, recent, Tier.MAIN, most, strict)
+
+
+async def _warm_up(
+    scene: CompiledScene, executor: Executor, recent: Sequence[RankRequest], tier: Tier, most: int, strict: bool
+) -> None:
     trials = Trials(scene.blueprint, scene.resources.items, scene.resources.tables)
     refusal = ""
     for kind, batch in trials.batches(recent):
-        runs = await _run_batch(scene, executor, batch, tier)
+        runs = await _run_batch(scene, executor, islice(batch, most), tier)
         if suited := [run for run in runs if not isinstance(run.error, RequestError)]:
             _check(scene, suited, kind, strict)
             return
@@ -39,7 +61,7 @@ async def _run_batch(scene: CompiledScene, executor: Executor, batch: Iterator[T
     levels = [Level.FULL, Level.LIGHT] if scene.blueprint.lights else [Level.FULL]
     runs: list[Execution] = []
     began = time.monotonic()
-    while len(runs) < _MOST_REQUESTS and (not runs or time.monotonic() - began < _ENOUGH_SECONDS):
+    while not runs or time.monotonic() - began < _ENOUGH_SECONDS:
         trial = await executor.call(lambda: next(batch, None), tier)
         if trial is None:
             break

@@ -53,6 +53,8 @@ class ItemTable:
         self.max_overlay_rows = max_overlay_rows
         self.dropped = 0
         """Upserts that found the overlay full."""
+        self.revision = 0
+        """Rises both before and after updates become visible."""
         self._cache = cache
         self.epoch = Epoch()
         """Take it before `find`."""
@@ -118,8 +120,10 @@ class ItemTable:
                     derived.columns.write(slots, columns, overlay.capacity)
                 rows[[changed.get(key) is not None for key in keys]] = slots + self.table.rows
             moved = np.flatnonzero(rows != old_rows)
+            self.revision += 1
             overlay.publish([keys[i] for i in moved.tolist()], bases[moved], old_rows[moved], rows[moved], self.epoch)
             self.epoch = Epoch()
+            self.revision += 1
             self.dropped += dropped
 
     def _merge(

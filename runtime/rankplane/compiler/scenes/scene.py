@@ -65,6 +65,7 @@ class CompiledScene(ScheduledScene):
         schedule = _Builder(blueprint, resources).ranking()
         super().__init__(self.spec.name, schedule, Costs(self.spec.truncate_to), quotas, set(blueprint.lights))
         self.deadline = seconds(self.spec.deadline) if self.spec.deadline else None
+        self.calls_out = bool(self.spec.remotes()) or any(not use.local for use in blueprint.uses)
         self.prediction_keys = [
             f"{node}.{output}" for node, use in blueprint.models.items() for output in use.bundle.signature.outputs
         ]

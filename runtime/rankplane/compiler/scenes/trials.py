@@ -37,6 +37,14 @@ class Trials:
         for name, requests in (("recorded", self._recorded), ("recent", lambda: recent), ("made-up", self._made_up)):
             yield name, (self._completed(each, seed) for seed, each in enumerate(requests()) if self._suits(each))
 
+    def with_candidates(self, keys: Sequence[Any], seed: int) -> Trial:
+        """A made-up request, which the same arguments always make alike."""
+        users = self._real_users() or ["warmup"]
+        request = RankRequest(user_id=users[seed % len(users)])
+        candidates: Any = request.item_keys if self._items.table.has_text_keys else request.item_ids
+        candidates.extend(keys)
+        return self._completed(request, seed)
+
     def samples(self, use: ModelUse) -> list[Sample]:
         """Model inputs for a few requests. What Redis, a service or another model would give is made up."""
         predictor = Predictor(use.plan, None, self._items, ())

@@ -15,6 +15,8 @@ from rankplane.engine.models import protocol
 from rankplane.engine.models.inputs import Blocks, model_feeds, read_outputs, select_rows
 from rankplane.engine.models.signature import Signature
 
+Metadata = tuple[tuple[str, str], ...]
+
 _INFER = f"/{protocol.SERVICE}/ModelInfer"
 # A replica that is stopping, or that restarted without this model, refuses at once. Another may well answer.
 _WORTH_A_SECOND_TRY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND)
@@ -58,13 +60,13 @@ class RemoteModel:
         shares = np.split(np.arange(rows), range(step, rows, step))
         return [self._encode_part(select_rows(Sample(rows, blocks), share)) for share in shares]
 
-    async def infer(self, encoded: list[Part], timeout: float | None) -> list[Array]:
+    async def infer(self, encoded: list[Part], timeout: float | None, metadata: Metadata = ()) -> list[Array]:
         """float32 [rows] for each output, after its activation. Every failure is an UnavailableError."""
         if not encoded:
             return [np.empty(0, np.float32) for _ in self._signature.outputs]
         if len(encoded) == 1:
-            return await self._infer_part(encoded[0], timeout)
-        calls = [asyncio.ensure_future(self._infer_part(part, timeout)) for part in encoded]
+            return await self._infer_part(encoded[0], timeout, metadata)
+        calls = [asyncio.ensure_future(self._infer_part(part, timeout, metadata)) for part in encoded]
         try:
             return [np.concatenate(pieces) for pieces in zip(*await asyncio.gather(*calls), strict=True)]
         finally:
@@ -88,9 +90,9 @@ class RemoteModel:
             request.parameters[protocol.ROWS_PARAMETER].int64_param = sample.rows
         return Part(sample.rows, request.SerializeToString())
 
-    async def _infer_part(self, part: Part, timeout: float | None) -> list[Array]:
+    async def _infer_part(self, part: Part, timeout: float | None, metadata: Metadata) -> list[Array]:
         try:
-            return self._decode(await self._call(part.payload, timeout), part.rows)
+            return self._decode(await self._call(part.payload, timeout, metadata), part.rows)
         except grpc.aio.AioRpcError as error:
             cause = f"{error.code().name}: {(error.details() or '')[:300]}"
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT and self._broadcast and self._layout.ragged:
@@ -101,19 +103,19 @@ class RemoteModel:
             cause = f"its answer does not fit the bundle: {error}"
         raise UnavailableError(f'The remote model "{self._model}" gave no scores: {cause}')
 
-    async def _call(self, payload: bytes, timeout: float | None) -> ModelInferResponse:
+    async def _call(self, payload: bytes, timeout: float | None, metadata: Metadata) -> ModelInferResponse:
         started = time.monotonic()
         try:
-            return await self._send(payload, timeout)
+            return await self._send(payload, timeout, metadata)
         except grpc.aio.AioRpcError as error:
             if error.code() not in _WORTH_A_SECOND_TRY:
                 raise
-        return await self._send(payload, None if timeout is None else timeout - (time.monotonic() - started))
+        return await self._send(payload, None if timeout is None else timeout - (time.monotonic() - started), metadata)
 
-    async def _send(self, payload: bytes, timeout: float | None) -> ModelInferResponse:
+    async def _send(self, payload: bytes, timeout: float | None, metadata: Metadata) -> ModelInferResponse:
         method: grpc.aio.UnaryUnaryMultiCallable[bytes, ModelInferResponse]
         method = self._channels().unary_unary(_INFER, response_deserializer=ModelInferResponse.FromString)
-        return await method(payload, timeout=timeout)
+        return await method(payload, timeout=timeout, metadata=metadata)
 
     def _decode(self, response: ModelInferResponse | None, rows: int) -> list[Array]:
         if response is None:  # what grpc.aio gives for bytes that it cannot parse

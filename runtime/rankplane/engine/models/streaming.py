@@ -52,6 +52,8 @@ class StreamingTable:
         """Beyond this, the keys updated longest ago go back to the bundle's vectors."""
         self.rows = 0
         """How many keys have an updated vector."""
+        self.revision = 0
+        """Rises both before and after vectors change."""
         self._own = vectors
         self._empty = _Level(np.empty(0, np.int64), np.empty((0, self.width), np.float32), np.empty(0, np.int64))
         self._levels = (self._empty, self._empty)
@@ -86,12 +88,18 @@ class StreamingTable:
             if len(recent.keys) > _MAX_RECENT_ROWS or self.rows > self.max_rows:
                 settled, recent = self._bounded(settled.overlaid(recent)), self._empty
                 self.rows = len(settled.keys)
-            self._levels = (settled, recent)
+            self._publish(settled, recent)
 
     def reset(self) -> None:
         """Back to the bundle's own vectors."""
         with self._writing:
-            self._levels, self.rows = (self._empty, self._empty), 0
+            self.rows = 0
+            self._publish(self._empty, self._empty)
+
+    def _publish(self, settled: _Level, recent: _Level) -> None:
+        self.revision += 1
+        self._levels = (settled, recent)
+        self.revision += 1
 
     def _bounded(self, level: _Level) -> _Level:
         if len(level.keys) <= self.max_rows:

@@ -95,7 +95,7 @@ class _Remote(IoStep):
         try:
             async with asyncio.timeout(budget):
                 timeout = min(budget or float("inf"), context.deadline - time.monotonic())
-                fields = await self._ask(context, results, timeout)
+                fields = {} if context.offline else await self._ask(context, results, timeout)
         except (TimeoutError, UnavailableError) as error:
             if budget is None:
                 raise UnavailableError(f'node "{self.node}" failed: {error}') from None
@@ -135,7 +135,7 @@ class ServiceCall(_Remote):
         self._service = service
 
     async def _ask(self, context: RequestContext, results: Results, timeout: float) -> Mapping[str, Any]:
-        answer = await self._service.call(context.request, self.node, timeout)
+        answer = await self._service.call(context.request, self.node, timeout, context.trace)
         if self._per_candidate:
             positions = results[CANDIDATES].positions
             return {name: pick(column, positions) for name, column in answer.candidate_fields.items()}

@@ -113,7 +113,7 @@ class RemoteCall(IoStep):
 
     async def run(self, context: RequestContext, results: Results) -> RemoteScores:
         encoded: list[Part] = results[self._inputs.output]
-        if not encoded:
+        if not encoded or context.offline:
             return RemoteScores(None)
         timeout = context.deadline - time.monotonic()
         if self._light:
@@ -122,7 +122,7 @@ class RemoteCall(IoStep):
         if self._budget and context.stand_ins is None:
             timeout = min(timeout, self._budget)
         try:
-            return RemoteScores(await self._remote.infer(encoded, max(timeout, 0)))
+            return RemoteScores(await self._remote.infer(encoded, max(timeout, 0), context.trace))
         except UnavailableError as error:
             return RemoteScores(None, str(error))
 

@@ -1,0 +1,70 @@
+"""A ranker in this process, whose memory the test can damage behind the back of its cache."""
+
+import asyncio
+import time
+
+import pytest
+
+from rankplane.contract.assignment import Assignment
+from rankplane.contract.pod import PodSettings
+from rankplane.contract.ranker_pb2 import RankRequest, RankResponse
+from rankplane.engine.workers import Tier
+from rankplane.serving.direct_call import DirectCall
+from rankplane.serving.ranker import Ranker
+from rankplane.stores.items import Change
+from tests.support.pod import one_model, trial
+
+
+async def until(probe):
+    async with asyncio.timeout(120):
+        while not (result := probe()):
+            await asyncio.sleep(0.01)
+    return result
+
+
+@pytest.fixture
+async def ranker(folder, tmp_path, items, bundles, monkeypatch):
+    monkeypatch.setattr("rankplane.serving.reconciler._RESCORE_SECONDS", 0.02)
+    monkeypatch.setattr("rankplane.pod.cache_watch._LOOK_SECONDS", 600)
+    folders = {"token_file": tmp_path, "state": tmp_path, "cache": folder / "cache"}
+    ranker = Ranker(PodSettings(service="s", pinning="Shared", push_wait_seconds=0, **folders))
+    ranker.assign(Assignment(contract=1, epoch=1, items=items, stable=one_model(bundles, "v1")))
+    await until(lambda: ranker.report().ready)
+    yield ranker
+    await ranker.close()
+
+
+async def score(ranker):
+    reply = await ranker._ranking.rank(RankRequest(item_ids=[10]), DirectCall())
+    return RankResponse.FromString(reply).scores[0]
+
+
+async def test_updates_are_no_drift_and_other_changes_to_scores_end_in_a_rebuild(ranker, folder, caplog):
+    ((probe,), items) = (
+        ranker.reconciler.routes.stable.probes,
+        ranker.reconciler.routes.stable.scenes["feed"].resources.items,
+    )
+    items.max_overlay_rows = 100
+    for price in (500.0, 600.0):
+        made = probe._made
+        items.apply([Change(key, {"price": price}) for key in probe._readings[0].trial.request.item_ids])
+        await until(lambda made=made: probe._made > made and len(probe._readings) == 4)
+    assert "drifted" not in caplog.text
+
+    for path in folder.glob("cache/v*/precomputed*/*/*.values"):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    assert 'the scores of scene "feed"' in await until(ranker.reconciler.not_ready)
+    await until(lambda: ranker.report().ready)
+    assert await score(ranker) == pytest.approx(0.01)
+
+
+async def test_a_release_is_warmed_while_requests_leave_no_idle_time(ranker, bundles, monkeypatch):
+    monkeypatch.setattr("rankplane.serving.warmup._PATIENCE_SECONDS", 0.1)
+    candidate, busy = one_model(bundles, "v1", {"calibration": {"coefficient": 2}}), [True]
+    ranker._executor.workers.submit(lambda: time.sleep(0.001) or busy[0], Tier.MAIN)
+    try:
+        ranker.assign(Assignment(**ranker.reconciler.assignment.wire() | {"epoch": 2, "candidate": trial(candidate)}))
+        await until(lambda: ranker.report().releases[1].state == "Warm")
+    finally:
+        busy[0] = False
