@@ -4,10 +4,12 @@ import grpc
 import pytest
 
 from rankplane.contract import ranker_pb2 as pb
+from rankplane.pod import machine
 from rankplane_operator.api.gates import Gates
 from rankplane_operator.rollout.gates import Guarded, judge_experiment
 from tests.support.pod import Pod, one_model
 from tests.support.tiny import linear_bundle
+from tests.support.waiting import eventually
 
 
 def experiment(name, stable, variant, first=0, last=999):
@@ -47,3 +49,17 @@ def test_an_experiment_loads_although_one_that_shared_its_new_bundle_has_failed(
     sound = one_model(known, "new", {"light": {"bundle": "v2"}})
     report = pod.serve(stable, experiments=[experiment("a", stable, broken, 0, 0), experiment("b", stable, sound, 1)])
     assert [load.state for load in report.experiments] == ["Failed", "Warm"]
+
+
+def test_the_memory_that_a_burst_of_hopeless_calls_took_is_given_back(pod, bundles):
+    def held():
+        return machine.private_bytes(pod.process.pid) >> 20
+
+    pod.serve(one_model(bundles, "v1"), experiments=[])
+    before, request, rank = held(), pb.RankRequest(item_ids=range(2000)), pod.method("Rank")
+    pod.rank(request)
+    calls = [rank.future(request, timeout=0.001) for _ in range(5000)]
+    for call in calls:
+        call.exception()
+    assert pod.rank(item_ids=[10]).scores == pytest.approx([0.01])
+    eventually(lambda: held() < before + 40, "the memory to be given back")

@@ -13,6 +13,7 @@ from rankplane.bundles.tables import Tables, open_items, open_keyed, open_rows
 from rankplane.bundles.trial import choose_samples, embedding_advice, screen_rows, try_model
 from rankplane.columns import ModelInput
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
+from rankplane.compiler.features.ids import narrowing_warnings
 from rankplane.compiler.features.offline import Catalogue, OfflineInputs
 from rankplane.compiler.features.plan import FeaturePlan
 from rankplane.compiler.models.exported import MODEL_FILE
@@ -57,6 +58,8 @@ class FolderCheck:
             return model
         gives = ", ".join(signature.outputs)
         self._say(f'{len(signature.inputs)} inputs, feature version "{features.version}"; gives {gives}.')
+        for warning in narrowing_warnings(features, signature.inputs, self._tables.column):
+            self._say(f"Warning: {warning}")
         rows = None
         with self._problems.noting():
             rows = self._read_rows(features, signature, plan)
@@ -75,17 +78,18 @@ class FolderCheck:
         return found
 
     def _open_tables(self) -> Tables:
-        options, schema, items, users = self._options, None, None, None
+        options, schema, items, users, rows = self._options, None, None, None, None
         with self._problems.noting():
             if options.items and options.item_key:
                 items = open_items(options.items, options.item_key, self._scratch)
                 schema = items.schema
             elif options.items:
-                schema = open_rows(options.items, self._scratch / "items").schema
+                rows = open_rows(options.items, self._scratch / "items")
+                schema = rows.schema
         with self._problems.noting():
             if options.users and options.user_key:
                 users = open_keyed(options.users, options.user_key, "--users", self._scratch)
-        return Tables(schema, items, users)
+        return Tables(schema, items, users, rows)
 
     def _read_model(self) -> list[ModelInput]:
         """Its inputs, which features can be checked against even if model.yaml is wrong."""

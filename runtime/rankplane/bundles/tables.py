@@ -23,6 +23,19 @@ class Tables:
     items: ItemTable | None = None
     """None if the item table's key is not known, so that only its columns can be checked."""
     users: MappedTable | None = None
+    item_rows: ParquetSource | None = None
+    """In place of `items`."""
+
+    def column(self, field: str) -> object:
+        """All of a field's values, or None if no table has them or they are times."""
+        source, _, name = field.partition(".")
+        table = {"item": self.items and self.items.table, USER_NODE: self.users}.get(source)
+        if table:
+            return table.numbers(name)
+        rows = self.item_rows if source == "item" else None
+        if rows is None or name not in rows.schema.names or name in rows.times:
+            return None
+        return pa.chunked_array([batch[name] for batch in rows.batches()], rows.schema.field(name).type)
 
     @property
     def schemas(self) -> dict[str, pa.Schema]:

@@ -8,7 +8,9 @@ import pyarrow as pa
 
 from rankplane.columns import Array, Columns, Derivation, Sample, Scope
 from rankplane.contract.base import digest
+from rankplane.contract.errors import InvalidError
 from rankplane.engine.features.compiled import CandidateValues, CompiledFeatures, RequestFeatures, RequestValues
+from rankplane.engine.features.id_guard import OUTSIDE, unmarked
 from rankplane.engine.models.local import LocalModel, RequestState
 from rankplane.stores.items import Derived, ItemTable
 
@@ -22,7 +24,8 @@ class ItemPart:
         self.fields: Sequence[str] = features.fields
 
     def compute(self, items: pa.RecordBatch) -> Columns:
-        return self._model.run_items(self._features.compute(items))
+        block = self._features.compute(items)
+        return self._model.run_items(block) | ({OUTSIDE: block[OUTSIDE]} if OUTSIDE in block else {})
 
 
 def item_part(features: CompiledFeatures, model: LocalModel | None) -> ItemPart | None:
@@ -58,7 +61,7 @@ class Predictor:
         self._sequences = [items.attach(derivation) for derivation in features.sequence_derivations]
 
     def start(self, values: RequestValues) -> Started:
-        features = self._run_request(values)
+        features = self.request_features(values)
         return Started(features, self.model.run_request(features.block) if self.model else None)
 
     def predict(self, started: Started, rows: Array, values: CandidateValues) -> list[Array]:
@@ -68,14 +71,22 @@ class Predictor:
         candidates = self.features.run_candidates(started.features, _take(self._operands, rows), values, len(rows))
         block = _take(self._item_block, rows)
         carried = self._item_part.take(rows) if self._item_part else self.model.run_items(block)
+        if guard := self.features.guard:
+            candidates = guard.clean(Scope.CANDIDATE, candidates)
+            marks = [each.get(OUTSIDE) for each in (started.features.block, block or carried, candidates)]
+            carried = unmarked(carried)
         outputs = self.model.run_candidates(started.state, carried, block, candidates, len(rows))
+        if guard:
+            outputs = guard.spoil(outputs, marks)
         cost, known = (time.thread_time() - began) / len(rows), self.seconds_a_row
         self.seconds_a_row = 0.75 * known + 0.25 * cost if known else cost
         return outputs
 
     def embedding(self, values: RequestValues) -> Array:
         assert self.model
-        return self.model.embedding(self._run_request(values).block)
+        if OUTSIDE in (block := self.request_features(values).block):
+            raise InvalidError("one of the request's ids is outside its table")
+        return self.model.embedding(block)
 
     def inputs(self, features: RequestFeatures, rows: Array, values: CandidateValues) -> Sample:
         """Everything that the exported model would be fed."""
@@ -84,14 +95,17 @@ class Predictor:
             Scope.ITEM: self._items.derived(self.features.item_block, rows) if self.features.item_block else {},
             Scope.CANDIDATE: self.features.run_candidates(features, _take(self._operands, rows), values, len(rows)),
         }
+        if guard := self.features.guard:
+            blocks[Scope.CANDIDATE] = guard.clean(Scope.CANDIDATE, blocks[Scope.CANDIDATE])
         return Sample(len(rows), blocks)
 
     def missing(self, features: RequestFeatures, rows: Array, values: CandidateValues) -> Array:
         return self.features.coverage(features, _take(self._coverage, rows), values, len(rows))
 
-    def _run_request(self, values: RequestValues) -> RequestFeatures:
+    def request_features(self, values: RequestValues) -> RequestFeatures:
         _epoch = self._items.epoch  # held while behaviour sequences read the rows that they find
-        return self.features.run_request(values, self._items)
+        features, guard = self.features.run_request(values, self._items), self.features.guard
+        return features._replace(block=guard.clean(Scope.REQUEST, features.block)) if guard else features
 
     def _attach(self, derivation: Derivation | None) -> Derived | None:
         return self._items.attach(derivation) if derivation else None

@@ -1,5 +1,6 @@
 """Turns a snapshot or a release from a description into something warm, one at a time, sharing what is open already."""
 
+import logging
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,6 +35,8 @@ from rankplane.serving.table_pins import TablePins
 from rankplane.serving.warmup import Pace, warm_up
 from rankplane.stores.table import MappedTable, find_table, prepare_table
 from rankplane.stores.topic import Surroundings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -98,6 +101,8 @@ class Loader:
                 prepared = await self.preparer.in_child(prepare_release, self._job(wanted, snapshot, predictors))
                 scenes = await self.preparer.in_thread(self._open, wanted, snapshot, prepared)
             opened = time.monotonic()
+        for warning in prepared.warnings:
+            log.warning("%s", warning)
         pace = Pace.URGENT if wanted.urgent else Pace.IDLE if self.preparer.has_traffic else Pace.STARTING
         probes = []
         for scene in scenes.values():

@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 import pyarrow as pa
+from prometheus_client.core import Metric
 
 from rankplane.contract.assignment import Assignment
 from rankplane.contract.buckets import experiment_bucket
@@ -24,6 +25,7 @@ from rankplane.contract.report import ExperimentLoad, Report
 from rankplane.engine.admission.dispatch import Dispatcher
 from rankplane.engine.context import RequestContext
 from rankplane.engine.executor import Executor
+from rankplane.engine.features.id_guard import candidates_lost
 from rankplane.engine.request import MAX_MESSAGE_BYTES, check_request
 from rankplane.engine.steps.predicting import EMBEDDING
 from rankplane.engine.workers import Tier, Workers
@@ -40,7 +42,7 @@ from rankplane.serving.ranking import Ranking
 from rankplane.serving.reconciler import RankerReconciler
 from rankplane.serving.recorder import Recorder
 from rankplane.telemetry.metrics import Metrics
-from rankplane.telemetry.state import overload_families
+from rankplane.telemetry.state import counter, overload_families
 
 
 class Ranker:
@@ -66,6 +68,7 @@ class Ranker:
                 dispatcher.main.ladder.rung, dispatcher.main.limit.candidates, dispatcher.loop_lag
             )
         )
+        self._recorder.metrics.sources.append(_id_families)
         self._ranking = Ranking(self.reconciler, self._executor, self._dispatcher, self._recorder, self._forwarder)
         self.reconciler.boot()
         if self.reconciler.assignment:
@@ -157,3 +160,8 @@ class Ranker:
         return EmbeddingResponse(
             vector=execution.results[EMBEDDING].tolist(), provenance=provenance
         ).SerializeToString()
+
+
+def _id_families() -> Iterable[Metric]:
+    lost = [((feature,), rows) for feature, rows in candidates_lost.copy().items()]
+    yield counter("ids_out_of_range", "Candidates defaulted for an id that the model cannot take.", ["feature"], lost)

@@ -126,6 +126,10 @@ class MappedTable:
         """NaNs count as nulls, and a column that the table lacks is all null."""
         return self._nulls.get(column, self.rows) / self.rows
 
+    def numbers(self, name: str) -> "Column | None":
+        """A whole column, unless the table lacks it or it holds times."""
+        return self._column(name) if name in self.schema.names and name not in self.times else None
+
     def find(self, keys: Keys) -> Array:
         """A row for each key, or -1. The number 7 and the text "7" are the same key."""
         if self.has_text_keys:

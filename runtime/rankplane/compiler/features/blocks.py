@@ -1,7 +1,7 @@
 """Where each model input lies in the blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -92,6 +92,7 @@ class Arrangement:
         self.ragged: dict[str, PlacedRagged] = {}
         self._widths: dict[tuple[Scope, str], int] = {}
         self._dense: dict[str, list[Slot]] = {}
+        self._by_input: dict[str, list[Placed]] = {}
         self._sides: dict[str, RaggedSlot] = {}
         self._texts: dict[str, list[PlacedText]] = {}
         ragged = {
@@ -143,6 +144,7 @@ class Arrangement:
             slot = Slot(term.scope, numbers, start, term.width or 1)
             self._widths[term.scope, numbers] = start + slot.width
             self.placed.append(Placed(label, _cast(term, numbers), slot))
+            self._by_input.setdefault(name, []).append(self.placed[-1])
             if slots and slots[-1].scope is slot.scope:
                 slots[-1] = slots[-1]._replace(width=slots[-1].width + slot.width)
             else:
@@ -155,6 +157,16 @@ class Arrangement:
         placed = fitting[0] if fitting else PlacedRagged(f"ragged{len(self.ragged)}", _cast(term, numbers), numbers)
         self.ragged[placed.part] = placed
         self._sides[model_input.name] = RaggedSlot(term.scope, placed.part, feature.op)
+
+    def places(self, name: str) -> Iterator[tuple[str, Scope, str, tuple[int, int] | None, int]]:
+        """Each part of a model input: its label, its scope, part and columns in the blocks, and its first column."""
+        if side := self._sides.get(name):
+            yield from [(name, side.scope, side.part, None, 0)] if side.side == "values" else []
+            return
+        first = 0
+        for label, _, (scope, part, start, width) in self._by_input.get(name, ()):
+            yield label, scope, part, (start, start + width), first
+            first += width
 
     def of_scope(self, scope: Scope) -> Outputs:
         """The block."""

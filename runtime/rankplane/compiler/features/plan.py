@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -12,13 +12,16 @@ from rankplane.compiler.features.blocks import Arrangement, check_inputs_are_fed
 from rankplane.compiler.features.coverage import compile_coverage
 from rankplane.compiler.features.examples import example, example_types
 from rankplane.compiler.features.file import FeatureFile
+from rankplane.compiler.features.ids import id_checks
 from rankplane.compiler.features.lowering import Lowering
 from rankplane.compiler.features.passed_text import features_of_text
 from rankplane.compiler.features.programs import Partition, item_program
 from rankplane.compiler.features.terms import fields_of, in_order
 from rankplane.engine.features.compiled import CompiledFeatures
 from rankplane.engine.features.fields import Field
+from rankplane.engine.features.id_guard import GuardedItems, IdGuard
 from rankplane.engine.features.sequences import SideFeature
+from rankplane.engine.models.signature import Signature
 
 __all__ = ["FeaturePlan", "Source", "compile_plan"]
 
@@ -55,6 +58,14 @@ class FeaturePlan(CompiledFeatures):
             for name in names
         }
         """Each field that is read, and its type in its source if that is known."""
+
+    def guard_ids(self, file: FeatureFile, signature: Signature) -> Self:
+        """For serving. Call it once, before the plan is shared."""
+        if checks := id_checks(file, self._arrangement, signature):
+            self.guard = IdGuard(checks)
+            if self.item_block and Scope.ITEM in self.guard.scopes:
+                self.item_block = GuardedItems(self.item_block, self.guard)
+        return self
 
     def named(self, sample: Sample) -> dict[str, "pa.Array[Any]"]:
         """The model's inputs with a value for each candidate. A stack is given by its parts, as `<stack>/<input>`."""

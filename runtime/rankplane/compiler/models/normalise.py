@@ -17,6 +17,7 @@ from rankplane.compiler.models.batches import (
     pin_squeezes,
 )
 from rankplane.compiler.models.exported import MODEL_FILE, export_files, read_export
+from rankplane.compiler.models.id_ranges import id_ranges
 from rankplane.compiler.models.streamed import streaming_table, take_out
 from rankplane.compiler.models.topology import declared_width, extract, tensor_names
 from rankplane.compiler.models.two_towers import LONE_TOWER_ADVICE, USER_VECTOR, join_towers
@@ -79,7 +80,8 @@ def normalise(folder: Path, with_embedding: bool = True) -> Normalised:
 
 def read_signature(folder: Path) -> Signature:
     """Checks model.onnx and model.yaml, and reads no big weight."""
-    return normalise(folder).signature
+    source = normalise(folder)
+    return source.signature.model_copy(update={"id_ranges": id_ranges(folder, source.model, source.signature.inputs)})
 
 
 def read_inputs(folder: Path) -> list[ModelInput]:

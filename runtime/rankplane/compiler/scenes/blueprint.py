@@ -154,9 +154,10 @@ class Blueprint:
         sources = {name: self.sources[name] for name in sorted({source_of(field) for field in bundle.fields})}
         described = {name: [source.scope.value, source.typed, str(source.schema)] for name, source in sources.items()}
         key = digest([bundle.sha256, local, described])
-        with concerning(f'bundle "{use.bundle}"', use.bundle):
-            plan = self._plans.get(key) or compile_plan(bundle.features, bundle.signature.inputs, sources)
-        self._plans[key] = plan
+        if (plan := self._plans.get(key)) is None:
+            with concerning(f'bundle "{use.bundle}"', use.bundle):
+                plan = compile_plan(bundle.features, bundle.signature.inputs, sources)
+            self._plans[key] = plan.guard_ids(bundle.features, bundle.signature)
         return ModelUse(node, use.bundle, bundle, plan, key, local)
 
     def _check_columns(self, reader: str, fields: Iterable[str], numeric: bool = False) -> None:

@@ -13,6 +13,7 @@ from rankplane.bundles.fetch import fetch_bundle, fetch_manifest
 from rankplane.cache import Cache
 from rankplane.columns import Derivation
 from rankplane.compiler.features.file import FILE_NAME, read_features
+from rankplane.compiler.features.ids import narrowing_warnings
 from rankplane.compiler.scenes.blueprint import Blueprint, Bundle, ModelUse
 from rankplane.compiler.scenes.trials import Trials
 from rankplane.contract.base import PROCESSOR_VERSION, digest
@@ -58,6 +59,7 @@ class Prepared:
     """By ModelUse.key."""
     stored: set[str] = field(default_factory=set)
     """The fingerprints of the derivations that were precomputed."""
+    warnings: list[str] = field(default_factory=list)
     seconds: Counter[str] = field(default_factory=Counter)
 
 
@@ -81,6 +83,7 @@ def prepare_release(job: Job) -> Prepared:
     for blueprint, use in ((each, use) for each in blueprints for use in each.uses):
         if use.key not in job.open_predictors and use.key not in prepared.models:
             with concerning(f'bundle "{use.name}"', use.name):
+                prepared.warnings += _id_warnings(use, blueprint, items.table, tables)
                 if use.local:
                     prepared.models[use.key] = _prepare_model(use, Trials(blueprint, items, tables), cache)
                 precomputer.add(use, LocalModel(prepared.models[use.key]) if use.local else None)
@@ -150,6 +153,20 @@ def _check_before_download(job: Job, cache: Cache) -> int:
             f"{max(job.free_bytes, 0) >> 20:,} MiB free beside what it serves. Raise spec.memory."
         )
     return sum(needs.values())
+
+
+def _id_warnings(
+    use: ModelUse, blueprint: Blueprint, items: MappedTable, stores: Mapping[str, MappedTable]
+) -> list[str]:
+    fetches = {node.name: node.fetch.store for node in blueprint.order if node.fetch}
+    tables = {"item": items} | {node: stores[store] for node, store in fetches.items() if store in stores}
+
+    def column_of(field: str) -> object:
+        source, _, name = field.partition(".")
+        return tables[source].numbers(name) if source in tables else None
+
+    warnings = narrowing_warnings(use.bundle.features, use.bundle.signature.inputs, column_of)
+    return [f'bundle "{use.name}": {warning}' for warning in warnings]
 
 
 def _prepare_model(use: ModelUse, trials: Trials, cache: Cache) -> Path:

@@ -77,7 +77,7 @@ class Trials:
             for source, fields in values.items()
             if blueprint.sources[source].scope is Scope.CANDIDATE
         }
-        return predictor.inputs(predictor.features.run_request(values, self._items), rows[known], columns)
+        return predictor.inputs(predictor.request_features(values), rows[known], columns)
 
     def _recorded(self) -> Iterator[RankRequest]:
         for use in self._blueprint.uses:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rankplane.columns import Array, Block, Columns, Derivation, ItemReader, quietly
 from rankplane.engine.features.fields import Inputs
+from rankplane.engine.features.id_guard import IdGuard
 from rankplane.engine.features.program import CandidateProgram, Results
 from rankplane.engine.features.routine import Routine
 
@@ -44,6 +45,7 @@ class CompiledFeatures:
     _coverage: CoverageProgram
     item_block: Derivation | None
     sequence_derivations: Sequence[Derivation]
+    guard: IdGuard | None = None
 
     @property
     def item_operands(self) -> Derivation | None:

@@ -85,6 +85,17 @@ class StreamedInput(Model):
     """What the model adds to each of those columns."""
 
 
+class IdRange(Model):
+    """The values of an input that pick a row of an embedding table, both ends included."""
+
+    input: str
+    column: int | None
+    """None for all of them."""
+    least: int | None
+    """None if the model deals with negative ids itself."""
+    most: int
+
+
 class Signature(Model):
     declared: list[DeclaredInput]
     scores: list[Output]
@@ -92,6 +103,7 @@ class Signature(Model):
     streaming: dict[str, int] = {}
     """Each streaming table's width."""
     streamed: list[StreamedInput] = []
+    id_ranges: list[IdRange] = []
 
     @cached_property
     def inputs(self) -> list[ModelInput]:

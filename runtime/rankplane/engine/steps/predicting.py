@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rankplane.contract.errors import UnavailableError
 from rankplane.engine.context import Level, RequestContext
 from rankplane.engine.features.column import Column
 from rankplane.engine.features.compiled import CandidateValues
+from rankplane.engine.features.id_guard import OUTSIDE
 from rankplane.engine.features.routine import Routine
 from rankplane.engine.models.remote import Part, RemoteModel
 from rankplane.engine.predictor import Predictor, Started
@@ -58,6 +59,12 @@ class Begun(NamedTuple):
     started: Started
 
 
+class Encoded(NamedTuple):
+    parts: list[Part]
+    marks: Sequence[Any] = ()
+    """For `IdGuard.spoil`."""
+
+
 class RemoteScores(NamedTuple):
     outputs: list[Array] | None
     late: str = ""
@@ -94,12 +101,13 @@ class RemoteInputs(ComputeStep):
     def __init__(self, request: ModelRequest, remote: RemoteModel) -> None:
         self.node, self.output, self._request, self._remote = request.node, f"{request.node}/inputs", request, remote
 
-    def run(self, context: RequestContext, results: Results) -> list[Part]:
+    def run(self, context: RequestContext, results: Results) -> Encoded:
         (model, started), rows = results[self._request.output], results[CANDIDATES].rows
         if model.is_light or not len(rows):
-            return []
+            return Encoded([])
         sample = model.predictor.inputs(started.features, rows, model.reader.columns(results))
-        return self._remote.encode(sample.blocks, sample.rows)
+        marks = [block.get(OUTSIDE) for block in sample.blocks.values()]
+        return Encoded(self._remote.encode(sample.blocks, sample.rows), marks)
 
 
 class RemoteCall(IoStep):
@@ -109,10 +117,10 @@ class RemoteCall(IoStep):
         self, inputs: RemoteInputs, remote: RemoteModel, budget: float | None, light: BoundModel | None
     ) -> None:
         self.node, self.output = inputs.node, f"{inputs.node}/remote"
-        self._inputs, self._remote, self._budget, self._light = inputs, remote, budget, light
+        self.inputs, self._remote, self._budget, self._light = inputs, remote, budget, light
 
     async def run(self, context: RequestContext, results: Results) -> RemoteScores:
-        encoded: list[Part] = results[self._inputs.output]
+        encoded: list[Part] = results[self.inputs.output].parts
         if not encoded or context.offline:
             return RemoteScores(None)
         timeout = context.deadline - time.monotonic()
@@ -147,6 +155,8 @@ class ModelCandidates(ComputeStep):
         if self._call and not begun.model.is_light:
             outputs, late = results[self._call.output]
             if outputs is not None:
+                if guard := begun.model.predictor.features.guard:
+                    outputs = guard.spoil(outputs, results[self._call.inputs.output].marks)
                 return self._predicted(context, results, begun, outputs)
             if self._request.light is None:
                 raise NoScoresError(late)
