@@ -90,7 +90,8 @@ def _check(scene: CompiledScene, runs: Sequence[Execution], kind: str, strict: b
         if scores and not any(np.isfinite(each).any() for each in scores):
             error = InvalidError(
                 f'bundle "{use.name}" gave only non-finite scores (NaN or infinity) on the {kind} warm-up requests. '
-                "Check its weights, and give a default to float features that can be missing."
+                "Check its weights, that its ids fit their tables, and that float features that can be missing have a "
+                "default."
             )
             error.bundle = use.name
             raise error
