@@ -58,7 +58,7 @@ def test_any_column_can_be_named_in_a_formula():
     "text",
     [
         "__import__('os')",
-        "a.x if b.y else 1",
+        "a.x if b.y",
         "a.x[0]",
         "'text'",
         "f(1).x",

@@ -113,7 +113,7 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, saved, message):
         ("op: bucketize, input: item.price, boundaries: [2, 1]", "boundaries: must be in ascending order"),
         ("op: rate, input: item.price, prior: 0, weight: 1", "rate takes 2 inputs, not 1"),
         ("op: normalise, input: item.price, mean: 1, max: 2", "set either mean and std, or min and max"),
-        ("op: expression, formula: 'item.price if 1 else 2'", "is not arithmetic"),
+        ("op: expression, formula: 'item.price ^ 2'", "is not arithmetic"),
         ("op: expression, formula: '1 + 2'", "expression takes 1 input or more, not 0"),
         ("op: vocabulary, input: item.brand, values: [se, no]", "YAML reads no as a truth value"),
         ("op: vocabulary, input: item.brand, values: [7, '7']", 'the vocabulary has "7" 2 times'),

@@ -195,6 +195,27 @@ spec:
                               maximum: 1
                               minimum: 0
                               exclusiveMinimum: true
+                            table:
+                              description: A piecewise-linear map of the score.
+                              type: object
+                              required:
+                              - inputs
+                              - outputs
+                              properties:
+                                inputs:
+                                  description: The points' scores, in ascending order.
+                                  type: array
+                                  minItems: 2
+                                  maxItems: 1024
+                                  items:
+                                    type: number
+                                outputs:
+                                  description: What each becomes.
+                                  type: array
+                                  minItems: 2
+                                  maxItems: 1024
+                                  items:
+                                    type: number
                             coefficient:
                               description: 'Multiplies the score. Default: 1.0.'
                               type: number
@@ -215,7 +236,8 @@ spec:
                           type: object
                           maxProperties: 16
                           additionalProperties:
-                            description: q = p / (p + (1 - p) / downsampling), then clip(coefficient * q ** power, min, max).
+                            description: q = table(p / (p + (1 - p) / downsampling)), then clip(coefficient * q ** power,
+                              min, max).
                             type: object
                             properties:
                               downsampling:
@@ -224,6 +246,27 @@ spec:
                                 maximum: 1
                                 minimum: 0
                                 exclusiveMinimum: true
+                              table:
+                                description: A piecewise-linear map of the score.
+                                type: object
+                                required:
+                                - inputs
+                                - outputs
+                                properties:
+                                  inputs:
+                                    description: The points' scores, in ascending order.
+                                    type: array
+                                    minItems: 2
+                                    maxItems: 1024
+                                    items:
+                                      type: number
+                                  outputs:
+                                    description: What each becomes.
+                                    type: array
+                                    minItems: 2
+                                    maxItems: 1024
+                                    items:
+                                      type: number
                               coefficient:
                                 description: 'Multiplies the score. Default: 1.0.'
                                 type: number
@@ -272,6 +315,27 @@ spec:
                                   maximum: 1
                                   minimum: 0
                                   exclusiveMinimum: true
+                                table:
+                                  description: A piecewise-linear map of the score.
+                                  type: object
+                                  required:
+                                  - inputs
+                                  - outputs
+                                  properties:
+                                    inputs:
+                                      description: The points' scores, in ascending order.
+                                      type: array
+                                      minItems: 2
+                                      maxItems: 1024
+                                      items:
+                                        type: number
+                                    outputs:
+                                      description: What each becomes.
+                                      type: array
+                                      minItems: 2
+                                      maxItems: 1024
+                                      items:
+                                        type: number
                                 coefficient:
                                   description: 'Multiplies the score. Default: 1.0.'
                                   type: number
@@ -292,8 +356,8 @@ spec:
                               type: object
                               maxProperties: 16
                               additionalProperties:
-                                description: q = p / (p + (1 - p) / downsampling), then clip(coefficient * q ** power, min,
-                                  max).
+                                description: q = table(p / (p + (1 - p) / downsampling)), then clip(coefficient * q ** power,
+                                  min, max).
                                 type: object
                                 properties:
                                   downsampling:
@@ -302,6 +366,27 @@ spec:
                                     maximum: 1
                                     minimum: 0
                                     exclusiveMinimum: true
+                                  table:
+                                    description: A piecewise-linear map of the score.
+                                    type: object
+                                    required:
+                                    - inputs
+                                    - outputs
+                                    properties:
+                                      inputs:
+                                        description: The points' scores, in ascending order.
+                                        type: array
+                                        minItems: 2
+                                        maxItems: 1024
+                                        items:
+                                          type: number
+                                      outputs:
+                                        description: What each becomes.
+                                        type: array
+                                        minItems: 2
+                                        maxItems: 1024
+                                        items:
+                                          type: number
                                   coefficient:
                                     description: 'Multiplies the score. Default: 1.0.'
                                     type: number

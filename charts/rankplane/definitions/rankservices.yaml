@@ -184,6 +184,27 @@ spec:
                                     maximum: 1
                                     minimum: 0
                                     exclusiveMinimum: true
+                                  table:
+                                    description: A piecewise-linear map of the score.
+                                    type: object
+                                    required:
+                                    - inputs
+                                    - outputs
+                                    properties:
+                                      inputs:
+                                        description: The points' scores, in ascending order.
+                                        type: array
+                                        minItems: 2
+                                        maxItems: 1024
+                                        items:
+                                          type: number
+                                      outputs:
+                                        description: What each becomes.
+                                        type: array
+                                        minItems: 2
+                                        maxItems: 1024
+                                        items:
+                                          type: number
                                   coefficient:
                                     description: 'Multiplies the score. Default: 1.0.'
                                     type: number
@@ -204,8 +225,8 @@ spec:
                                 type: object
                                 maxProperties: 16
                                 additionalProperties:
-                                  description: q = p / (p + (1 - p) / downsampling), then clip(coefficient * q ** power, min,
-                                    max).
+                                  description: q = table(p / (p + (1 - p) / downsampling)), then clip(coefficient * q ** power,
+                                    min, max).
                                   type: object
                                   properties:
                                     downsampling:
@@ -214,6 +235,27 @@ spec:
                                       maximum: 1
                                       minimum: 0
                                       exclusiveMinimum: true
+                                    table:
+                                      description: A piecewise-linear map of the score.
+                                      type: object
+                                      required:
+                                      - inputs
+                                      - outputs
+                                      properties:
+                                        inputs:
+                                          description: The points' scores, in ascending order.
+                                          type: array
+                                          minItems: 2
+                                          maxItems: 1024
+                                          items:
+                                            type: number
+                                        outputs:
+                                          description: What each becomes.
+                                          type: array
+                                          minItems: 2
+                                          maxItems: 1024
+                                          items:
+                                            type: number
                                     coefficient:
                                       description: 'Multiplies the score. Default: 1.0.'
                                       type: number
@@ -262,6 +304,27 @@ spec:
                                         maximum: 1
                                         minimum: 0
                                         exclusiveMinimum: true
+                                      table:
+                                        description: A piecewise-linear map of the score.
+                                        type: object
+                                        required:
+                                        - inputs
+                                        - outputs
+                                        properties:
+                                          inputs:
+                                            description: The points' scores, in ascending order.
+                                            type: array
+                                            minItems: 2
+                                            maxItems: 1024
+                                            items:
+                                              type: number
+                                          outputs:
+                                            description: What each becomes.
+                                            type: array
+                                            minItems: 2
+                                            maxItems: 1024
+                                            items:
+                                              type: number
                                       coefficient:
                                         description: 'Multiplies the score. Default: 1.0.'
                                         type: number
@@ -282,8 +345,8 @@ spec:
                                     type: object
                                     maxProperties: 16
                                     additionalProperties:
-                                      description: q = p / (p + (1 - p) / downsampling), then clip(coefficient * q ** power,
-                                        min, max).
+                                      description: q = table(p / (p + (1 - p) / downsampling)), then clip(coefficient * q
+                                        ** power, min, max).
                                       type: object
                                       properties:
                                         downsampling:
@@ -292,6 +355,27 @@ spec:
                                           maximum: 1
                                           minimum: 0
                                           exclusiveMinimum: true
+                                        table:
+                                          description: A piecewise-linear map of the score.
+                                          type: object
+                                          required:
+                                          - inputs
+                                          - outputs
+                                          properties:
+                                            inputs:
+                                              description: The points' scores, in ascending order.
+                                              type: array
+                                              minItems: 2
+                                              maxItems: 1024
+                                              items:
+                                                type: number
+                                            outputs:
+                                              description: What each becomes.
+                                              type: array
+                                              minItems: 2
+                                              maxItems: 1024
+                                              items:
+                                                type: number
                                         coefficient:
                                           description: 'Multiplies the score. Default: 1.0.'
                                           type: number

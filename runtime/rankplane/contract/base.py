@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 CONTRACT_VERSION = 1
-# The meaning of the feature operators. A bundle built for a later one is refused.
-PROCESSOR_VERSION = 1
+# The meaning of the feature operators. A bundle names the first that can run it, and an earlier pod refuses it.
+PROCESSOR_VERSION = 2
 
 
 class Model(BaseModel):

@@ -1,8 +1,9 @@
 """A scene as users declare it: a small graph of fetch, call and model nodes, and a score formula."""
 
+from itertools import pairwise
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from rankplane.contract.base import DnsLabel, Duration, Identifier, Model, Name, ObjectName, Text, Uri
 from rankplane.contract.sources import SecretRef
@@ -10,11 +11,31 @@ from rankplane.contract.sources import SecretRef
 Formula = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
+class CalibrationTable(Model):
+    """Straight lines between points, and level beyond the first and the last, as isotonic regression gives."""
+
+    inputs: Annotated[list[FiniteFloat], Field(min_length=2, max_length=1024)]
+    """The points' scores, in ascending order."""
+    outputs: Annotated[list[FiniteFloat], Field(min_length=2, max_length=1024)]
+    """What each becomes."""
+
+    @model_validator(mode="after")
+    def _is_a_function(self) -> Self:
+        if len(self.inputs) != len(self.outputs):
+            raise ValueError(f"there are {len(self.inputs)} inputs and {len(self.outputs)} outputs")
+        for low, high in pairwise(self.inputs):
+            if high < low:
+                raise ValueError(f"inputs must be in ascending order, and {high} comes after {low}")
+        return self
+
+
 class Calibration(Model):
-    """q = p / (p + (1 - p) / downsampling), then clip(coefficient * q ** power, min, max)."""
+    """q = table(p / (p + (1 - p) / downsampling)), then clip(coefficient * q ** power, min, max)."""
 
     downsampling: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of negatives that training kept."""
+    table: CalibrationTable | None = None
+    """A piecewise-linear map of the score."""
     coefficient: float = 1.0
     """Multiplies the score."""
     power: float = 1.0

@@ -1,6 +1,7 @@
 """What a schedule is asked to do for one request, and what came of it."""
 
 import enum
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ class RequestContext:
     trace: tuple[tuple[str, str], ...] = ()
     """The caller's trace context, as gRPC metadata to pass on."""
     measure_coverage: bool = False
+    unix_time: float = field(default_factory=time.time)
+    """Read once, so that every step and the dump see the same time."""
     candidates: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -1,9 +1,10 @@
 """The limits on a request, and the checks that need no release. They count and never convert, so they are quick."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rankplane.contract.errors import RequestError
+from rankplane.contract.formula import REQUEST_TIME
 from rankplane.contract.ranker_pb2 import RankRequest, Value
 from rankplane.contract.values import python_value
 
@@ -15,6 +16,7 @@ MAX_TEXT_LENGTH = 65_536
 MAX_ID_LENGTH = 1_024
 MAX_OUTCOMES = 10_000
 
+_TIME = REQUEST_TIME.removeprefix("request.")
 _LISTS = ("texts", "integers", "numbers")
 
 
@@ -43,12 +45,14 @@ def check_request(request: RankRequest) -> None:
             raise RequestError(f"{place} has {length} values for {count} candidates")
 
 
-def request_values(request: RankRequest, names: Iterable[str]) -> dict[str, Any]:
-    """The named `request.` fields that the caller sent."""
+def request_values(request: RankRequest, names: Collection[str], unix_time: float = 0.0) -> dict[str, Any]:
+    """The named `request.` fields that the caller sent, and the request's time."""
     context: Mapping[str, Value] = request.context
     values = {name: python_value(context[name]) for name in names if name in context}
     if request.user_id:
         values["user_id"] = request.user_id
+    if _TIME in names and values.get(_TIME) is None:
+        values[_TIME] = int(unix_time)
     return values
 
 

@@ -39,6 +39,7 @@ class Op(IntEnum):
     LENGTH = auto()
     LOOKUP = auto()
     COUNT_COMMON = auto()
+    DOT = auto()
 
     TO_FLOAT = auto()
     TO_INTEGER = auto()
@@ -47,6 +48,10 @@ class Op(IntEnum):
     IS_NAN = auto()
     ANY = auto()
     BUCKETIZE = auto()
+    CHOOSE = auto()
+    INTERPOLATE = auto()
+    RANK = auto()
+    MIN_MAX = auto()
 
     # From here on, arithmetic on floats.
     ADD = auto()
@@ -63,6 +68,16 @@ class Op(IntEnum):
     LOG1P = auto()
     SQRT = auto()
     ROUND_TO_FLOAT32 = auto()
+
+    # From here on, arithmetic that decides something.
+    MODULO = auto()
+    FLOOR = auto()
+    COALESCE = auto()
+    AND = auto()
+    OR = auto()
+    LESS = auto()
+    LESS_OR_EQUAL = auto()
+    EQUAL = auto()
 
 
 # A routine's memory is 64-bit words: the first free word, a record for each register, and then the registers' contents.

@@ -1,10 +1,16 @@
 """Lowers formulas to terms. Every operator on floats is written as one, as are calibration and a scene's score."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Protocol
 
-from rankplane.compiler.features.terms import Term, constant
-from rankplane.contract.formula import Call, Formula, Tree
+from rankplane.columns import Scope
+from rankplane.compiler.features.terms import Operation, Term, constant, word
+from rankplane.compiler.features.zones import utc_offsets
+from rankplane.contract.errors import InvalidError
+from rankplane.contract.formula import Call, Formula, Literals, Tree
 from rankplane.engine.features.kinds import Kind
+from rankplane.engine.features.reading import Role, encode
 from rankplane.kernels.codes import Op
 
 _OPS = {
@@ -12,7 +18,7 @@ _OPS = {
     "-": Op.SUBTRACT,
     "*": Op.MULTIPLY,
     "/": Op.DIVIDE,
-    "pow": Op.POWER,
+    "%": Op.MODULO,
     "min": Op.MIN,
     "max": Op.MAX,
     "negate": Op.NEGATE,
@@ -21,27 +27,109 @@ _OPS = {
     "log": Op.LOG,
     "log1p": Op.LOG1P,
     "sqrt": Op.SQRT,
+    "floor": Op.FLOOR,
+    "coalesce": Op.COALESCE,
+    "if": Op.CHOOSE,
+    "<": Op.LESS,
+    "<=": Op.LESS_OR_EQUAL,
+    "==": Op.EQUAL,
 }
+_DEFINITIONS = {
+    "clip": "min(max(x, y), z)",
+    "sigmoid": "1 / (1 + exp(-x))",
+    ">": "y < x",
+    ">=": "y <= x",
+    "not": "x == 0",
+    "age": "y - x",
+}
+# The first day of Unix time was a Thursday, and Monday is 0.
+_CALENDAR = {"hour": "floor(local / 3600) % 24", "weekday": "(floor(local / 86400) + 3) % 7"}
+_SEE_MISSING = ("coalesce", "age", *_CALENDAR)
+_GIVE_WHOLE_NUMBERS = ("floor", "<", "<=", ">", ">=", "==", "not", "and", "or", "same", "among", "any", *_CALENDAR)
+
+
+Multiply = Callable[[Term, Term], Term]
+
+
+class Names(Protocol):
+    """Gives a formula's names their values."""
+
+    def number(self, name: str, nan_if_missing: bool) -> Term: ...
+
+    def matched(self, name: str, listed: bool, blank: int | None) -> Term:
+        """In the role MATCH. `blank` stands in for a missing value, if the type's own is not to."""
+
+    def product(self, left: str, right: str, multiply: Multiply) -> Term:
+        """Of two vectors."""
+
+
+class GivenNumbers:
+    def __init__(self, values: Mapping[str, Term | float]) -> None:
+        """The terms hold floats."""
+        self._values = values
+
+    def number(self, name: str, nan_if_missing: bool) -> Term:
+        value = self._values[name]
+        return value if isinstance(value, Term) else constant(float(value))
+
+    def matched(self, name: str, listed: bool, blank: int | None) -> Term:
+        raise InvalidError(f"{name} can only be read as a number here")
+
+    def product(self, left: str, right: str, multiply: Multiply) -> Term:
+        raise InvalidError(f"{left} can only be read as a number here")
 
 
 def calculated(text: str, **values: Term | float) -> Term:
     """One of our own formulas. A list must be the first operand of whatever is done to it."""
-    return lower_formula(Formula(text).tree, values)
+    return lower_formula(Formula(text).tree, GivenNumbers(values))
 
 
-def lower_formula(tree: Tree, values: Mapping[str, Term | float]) -> Term:
-    """The terms among `values` hold floats."""
+def gives_whole_numbers(tree: Tree) -> bool:
+    return isinstance(tree, Call) and tree.function in _GIVE_WHOLE_NUMBERS
+
+
+def lower_formula(tree: Tree, names: Names, nan_if_missing: bool = False) -> Term:
     if not isinstance(tree, Call):
-        value = values[tree] if isinstance(tree, str) else tree
-        return value if isinstance(value, Term) else constant(float(value))
-    if tree.function == "negate" and isinstance(tree.arguments[0], float):
-        return constant(-tree.arguments[0])
-    first, *rest = (lower_formula(argument, values) for argument in tree.arguments)
-    if tree.function == "clip":
-        return first.then(Op.MAX, Kind.FLOAT, rest[0]).then(Op.MIN, Kind.FLOAT, rest[1])
-    if tree.function == "pow":
-        return _power(first, rest[0])
-    return first.then(_OPS[tree.function], Kind.FLOAT, *rest)
+        assert not isinstance(tree, Literals)
+        return names.number(tree, nan_if_missing) if isinstance(tree, str) else constant(tree)
+    match tree:
+        case Call("negate", (float(number),)):
+            return constant(-number)
+        case Call("same", (str(left), str(right))):
+            return _is_in(names.matched(left, False, None), names.matched(right, False, None))
+        case Call("among", (str(name), Literals(values))):
+            blank = None if any(isinstance(value, str) for value in values) else 0
+            return _is_one_of(names.matched(name, False, blank), values)
+        case Call("among", (str(name), str(listed))):
+            return _is_in(names.matched(name, False, None), names.matched(listed, True, None))
+        case Call("among", (Literals((value,)), str(listed))):
+            return _is_in(constant(encode(Role.MATCH, value)), names.matched(listed, True, None))
+        case Call("dot" | "cosine" as function, (str(left), str(right))):
+            return names.product(left, right, _dot if function == "dot" else _cosine)
+        case Call(function, (time, Literals((str(zone),)))):
+            seconds = lower_formula(time, names, nan_if_missing=True)
+            offset = interpolated(seconds, *utc_offsets(zone))
+            return calculated(_CALENDAR[function], local=seconds.then(Op.ADD, Kind.FLOAT, offset))
+    first = lower_formula(tree.arguments[0], names, nan_if_missing or tree.function in _SEE_MISSING)
+    rest = [lower_formula(argument, names, nan_if_missing or tree.function == "age") for argument in tree.arguments[1:]]
+    return _applied(tree.function, first, rest)
+
+
+def _applied(function: str, first: Term, rest: Sequence[Term]) -> Term:
+    match function:
+        case "pow":
+            return _power(first, rest[0])
+        case "and" | "or":
+            op = Op.AND if function == "and" else Op.OR
+            return reduce(lambda joined, term: joined.then(op, Kind.FLOAT, term), rest, first)
+        case "any":
+            return _applied("or", constant(0.0), [first.then(Op.EQUAL, Kind.FLOAT, term) for term in rest])
+        case "rank" | "minmax":
+            step = Operation(Op.RANK if function == "rank" else Op.MIN_MAX)
+            return Term(step, [first], Kind.FLOAT, scope=Scope.CANDIDATE)
+    if function in _DEFINITIONS:
+        return calculated(_DEFINITIONS[function], **dict(zip("xyz", [first, *rest], strict=False)))
+    return first.then(_OPS[function], Kind.FLOAT, *rest)
 
 
 def _power(base: Term, exponent: Term) -> Term:
@@ -53,6 +141,37 @@ def _power(base: Term, exponent: Term) -> Term:
     if exponent == constant(-1.0):
         return constant(1.0).then(Op.DIVIDE, Kind.FLOAT, base)
     return base.then(Op.POWER, Kind.FLOAT, exponent)
+
+
+def _is_one_of(matched: Term, values: Sequence[int | float | str]) -> Term:
+    known = sorted({word(encode(Role.MATCH, value)) for value in values})
+    found = matched.then(Op.VOCABULARY, Kind.INTEGER, constants=[0, *known, *[1] * len(known)])
+    return found.then(Op.TO_FLOAT, Kind.FLOAT)
+
+
+def _is_in(wanted: Term, offered: Term) -> Term:
+    ascending = sorted_by(offered, offered) if offered.listed else offered
+    return Term(Operation(Op.COUNT_COMMON), [wanted, ascending], Kind.FLOAT, listed=False)
+
+
+def _dot(left: Term, right: Term) -> Term:
+    return Term(Operation(Op.DOT), [left, right], Kind.FLOAT, listed=False)
+
+
+def _cosine(left: Term, right: Term) -> Term:
+    """Each length has its own vector's scope, so an item's is stored."""
+    first, second = (_dot(each, each).then(Op.SQRT, Kind.FLOAT) for each in (left, right))
+    lengths = first.then(Op.MULTIPLY, Kind.FLOAT, second)
+    return calculated("product / lengths if lengths else 0", product=_dot(left, right), lengths=lengths)
+
+
+def interpolated(x: Term, inputs: Sequence[float], outputs: Sequence[float]) -> Term:
+    """The inputs ascend. Where one is repeated, the result steps to the later output."""
+    return x.then(Op.INTERPOLATE, Kind.FLOAT, constants=[word(float(each)) for each in (*inputs, *outputs)])
+
+
+def sorted_by(values: Term, keys: Term) -> Term:
+    return values.then(Op.TAKE, values.kind, keys.then(Op.ORDER, Kind.INTEGER))
 
 
 def in_float32(term: Term) -> Term:

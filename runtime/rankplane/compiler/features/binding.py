@@ -1,11 +1,13 @@
 """Finds what a feature's inputs name, and refuses what cannot work with their types."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from rankplane.columns import Scope
+from rankplane.compiler.features.arithmetic import Multiply
 from rankplane.compiler.features.assembler import in_python
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
 from rankplane.compiler.features.operators import BaseFeature, Feature
@@ -55,8 +57,11 @@ class Binding:
     ) -> Term:
         """The first default there is applies: the field's, the feature's own, `last_resort` and the type's blank."""
         term = self.term(name)
+        if term.is_whole and role.takes_first:
+            term = self._as_integer(term)
         is_field = isinstance(term.step, Field)
-        given = ValueType(term.kind, term.listed) if term.kind else None
+        length = term.width or 0 if is_field and term.listed else 0
+        given = ValueType(term.kind, term.listed, length=length) if term.kind else None
         if given and (cause := role.mismatch(given, listed)):
             raise refusal(self._feature, f"reads {name}, which {cause}.{_way_out(role, given)}")
         declared = self._file.fields.get(name) if is_field else None
@@ -64,6 +69,8 @@ class Binding:
         if default is None and own_default:
             default = self._feature.default
         encoded = last_resort if default is None else self._encoded(default, role, listed)
+        if length and isinstance(encoded, list) and len(encoded) != length:
+            raise refusal(self._feature, f"has a default of {len(encoded)} values, and {name} is {given}.")
         # A type that arrives with the value is checked on each run, and a mistake is then the field's.
         use = Use(role, listed, given, encoded, fields_of([term])[0] if is_field or not given else None)
         if is_field or term.may_be_nan:
@@ -77,7 +84,33 @@ class Binding:
             kind = Kind.FLOAT
         if term.in_kernel and term.kind and listed == term.listed and role in (Role.BITS, Role.NUMBER, Role.PASSED):
             return _used_in_kernel(term, use, kind)
-        return Term(use, _read_by_python(term), kind, listed=listed, width=term.width if term.listed else None)
+        return Term(use, read_by_python(term), kind, listed=listed, width=term.width if term.listed else None)
+
+    def number(self, name: str, nan_if_missing: bool) -> Term:
+        if nan_if_missing:
+            return self.use(name, Role.NUMBER, own_default=False, last_resort=math.nan)
+        return self.use(name, Role.NUMBER)
+
+    def matched(self, name: str, listed: bool, blank: int | None) -> Term:
+        return self.use(name, Role.MATCH, listed, own_default=not listed, last_resort=blank)
+
+    def product(self, left: str, right: str, multiply: Multiply) -> Term:
+        first, second = self.term(left), self.term(right)
+        for name, term in ((left, first), (right, second)):
+            if not (term.listed and term.width):
+                declaration = f"`fields: {{{name}: {{type: vector<768>}}}}`"
+                way_out = "Give it a maxLength" if name in self._lowered else f"Declare its length, as in {declaration}"
+                raise refusal(self._feature, f"reads {name} as a vector, and it has no fixed length. {way_out}.")
+        if first.width != second.width:
+            raise refusal(self._feature, f"multiplies {left}, of {first.width} values, by {right}, of {second.width}.")
+        return multiply(self.use(left, Role.NUMBER, listed=True), self.use(right, Role.NUMBER, listed=True))
+
+    def _as_integer(self, whole: Term) -> Term:
+        """A missing hour must not hash as midnight."""
+        self.absences.append(whole.then(Op.IS_NAN, Kind.FLAG))
+        default = self._feature.default
+        filled = whole.then(Op.FILL_NAN, Kind.FLOAT, constant(float(default) if type(default) is int else -1.0))
+        return filled.then(Op.TO_INTEGER, Kind.INTEGER)
 
     def _encoded(self, default: Any, role: Role, listed: bool) -> Any:
         for each in default if isinstance(default, list) else [default]:
@@ -114,8 +147,7 @@ class Binding:
         if stored and declared and not _converts(stored, declared):
             cause = f"reads {name}, which is {stored} and cannot become its declared type, {declared}."
             raise refusal(self._feature, cause)
-        kind, listed, _ = declared or stored or (None, False, False)
-        return Term(Field(source_name, column, declared), [], kind, listed=listed, scope=source.scope)
+        return field_term(Field(source_name, column, declared), declared or stored, source.scope)
 
     def _stored_type(self, name: str, schema: pa.Schema, source: Source) -> ValueType | None:
         prefix, _, column = name.partition(".")
@@ -130,14 +162,20 @@ class Binding:
         return stored
 
 
-def _read_by_python(term: Term) -> list[Term]:
+def field_term(field: Field, type_: ValueType | None, scope: Scope) -> Term:
+    if type_ is None:
+        return Term(field, [], None, listed=False, scope=scope)
+    return Term(field, [], type_.kind, listed=type_.listed, width=type_.length or None, scope=scope)
+
+
+def read_by_python(term: Term) -> list[Term]:
     return [in_python(term)] if term.scope is Scope.REQUEST else [in_python(term), run_inputs(term.scope)]
 
 
 def _absence(term: Term, use: Use) -> Term:
     if term.in_kernel:
         return term.then(Op.IS_NAN, Kind.FLAG)
-    return Term(Absent(use), _read_by_python(term), Kind.FLAG, listed=False)
+    return Term(Absent(use), read_by_python(term), Kind.FLAG, listed=False)
 
 
 def _used_in_kernel(term: Term, use: Use, kind: Kind | None) -> Term:
@@ -157,6 +195,8 @@ def _converts(stored: ValueType, declared: ValueType) -> bool:
 
 
 def _way_out(role: Role, given: ValueType) -> str:
+    if role is Role.MATCH:
+        return " Look for a value in a list with `in`." if given.listed else ""
     if role.accepts(given.kind):
         return " Give the feature a maxLength, if its operator takes one."
     if given.kind is Kind.FLOAT and role.takes_first:

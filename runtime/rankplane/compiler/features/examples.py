@@ -21,7 +21,7 @@ def example_types(outputs: Iterable[Term]) -> dict[Field, ValueType]:
 
 def _suiting(field: Term, uses: list[Use]) -> ValueType:
     if field.kind:
-        return ValueType(field.kind, field.listed)
+        return ValueType(field.kind, field.listed, length=(field.width or 0) * field.listed)
     # Any number passes through as an integer, and a small one is also a valid index into an embedding table.
     kinds = [Kind.FLOAT] if all(use.role is Role.NUMBER for use in uses) else [Kind.INTEGER, Kind.TEXT, Kind.MAP]
     kind = next((kind for kind in kinds if all(use.role.accepts(kind) for use in uses)), kinds[0])
@@ -30,7 +30,7 @@ def _suiting(field: Term, uses: list[Use]) -> ValueType:
 
 def example(type_: ValueType, rng: random.Random) -> Any:
     if type_.listed:
-        return [example(ValueType(type_.kind), rng) for _ in range(rng.randint(1, 4))]
+        return [example(ValueType(type_.kind), rng) for _ in range(type_.length or rng.randint(1, 4))]
     match type_.kind:
         case Kind.INTEGER:
             return rng.randrange(2)

@@ -14,8 +14,9 @@ from rankplane.compiler.features.operators import OPERATORS, Feature, Vocabulary
 from rankplane.contract.base import Model, Text
 from rankplane.contract.documents import read_documents, validate
 from rankplane.contract.errors import InvalidError, suggestion
+from rankplane.contract.formula import FUNCTIONS
 from rankplane.contract.spelling import Expected, refuse_misread
-from rankplane.engine.features.kinds import DECLARABLE, ValueType, coerce
+from rankplane.engine.features.kinds import DECLARABLE, MAX_VECTOR_LENGTH, ValueType, coerce, declared_type
 
 FILE_NAME = "features.yaml"
 
@@ -26,16 +27,21 @@ class Declaration(Model):
 
     @property
     def value_type(self) -> ValueType:
-        return DECLARABLE[self.type.replace(" ", "")]
+        if (declared := declared_type(self.type)) is None:
+            known = [*DECLARABLE, "vector<768>"]
+            raise ValueError(
+                f"the type must be one of {', '.join(DECLARABLE)}, "
+                f"or a vector of 1 to {MAX_VECTOR_LENGTH} values, such as vector<768>.{suggestion(self.type, known)}"
+            )
+        return declared
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.type.replace(" ", "") not in DECLARABLE:
-            raise ValueError(f"the type must be one of {', '.join(DECLARABLE)}.{suggestion(self.type, DECLARABLE)}")
+        declared = self.value_type
         try:
-            coerce(self.default, self.value_type)
+            coerce(self.default, declared)
         except ValueError:
-            raise ValueError(f"the default is not {self.value_type}") from None
+            raise ValueError(f"the default is not {declared}") from None
         return self
 
 
@@ -59,6 +65,12 @@ class FeatureFile(Model):
     def files(self) -> list[str]:
         """What it reads from its own folder, which a bundle must carry."""
         return sorted({each.file for each in self.features if isinstance(each, Vocabulary) and each.file})
+
+    @property
+    def processor_version(self) -> int:
+        """The first that can run it, so that a bundle is refused only by pods that would get it wrong."""
+        has_vectors = any(declaration.value_type.length for declaration in self.fields.values())
+        return max(2 if has_vectors else 1, *(feature.processor_version for feature in self.features))
 
     def is_feature(self, name: str, reader: Feature) -> bool:
         """A model input may be named like the field that feeds it."""
@@ -129,6 +141,8 @@ def read_feature(content: Any, number: int, path: Path) -> Any:
     op = str(content.get("op") or "")
     if op not in OPERATORS:
         hint = suggestion(op.lower(), OPERATORS) or f" The operators are {', '.join(OPERATORS)}."
+        if op in FUNCTIONS:
+            hint = f" It is a function, so write `op: expression` and `formula: {op}(…)`."
         raise InvalidError(f'{label} has the unknown op "{op}".{hint}' if op else f"{label} has no op.{hint}")
     if op == "vocabulary" and isinstance(content.get("file"), str):
         if "values" in content:

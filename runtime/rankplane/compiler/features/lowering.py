@@ -8,7 +8,7 @@ import numpy as np
 
 from rankplane.columns import Scope
 from rankplane.compiler.features import operators
-from rankplane.compiler.features.arithmetic import calculated, in_float32, lower_formula
+from rankplane.compiler.features.arithmetic import calculated, gives_whole_numbers, in_float32, lower_formula, sorted_by
 from rankplane.compiler.features.binding import Binding, Source, refusal
 from rankplane.compiler.features.file import FeatureFile
 from rankplane.compiler.features.passed_text import joined_texts, text_identity, text_parts
@@ -83,10 +83,8 @@ class Lowering:
             case operators.Rate():
                 return _rate(feature, *(inputs.use(name, Role.NUMBER) for name in feature.reads))
             case operators.Expression():
-                term = lower_formula(
-                    feature.parsed.tree, {name: inputs.use(name, Role.NUMBER) for name in feature.reads}
-                )
-                term.may_be_nan = True
+                term = lower_formula(feature.parsed.tree, inputs)
+                term.may_be_nan, term.is_whole = True, gives_whole_numbers(feature.parsed.tree)
                 return term
             case operators.Lookup():
                 return _lookup(feature, inputs)
@@ -203,19 +201,15 @@ def _lookup(feature: operators.Lookup, inputs: Binding) -> Term:
     key = inputs.use(feature.reads[1], Role.DIGEST, own_default=False, last_resort=_NO_KEY)
     keys = Term(text.Keys(digested=True), [entries], Kind.BITS, listed=True)
     weights = Term(text.Weights(), [entries], Kind.FLOAT, listed=True)
-    by_key = [_sorted_by(keys, keys), _sorted_by(weights, keys)]
+    by_key = [sorted_by(keys, keys), sorted_by(weights, keys)]
     return Term(Operation(Op.LOOKUP), [*by_key, key, constant(float(feature.default))], Kind.FLOAT, listed=False)
 
 
 def _overlap(wanted: Term, offered: Term) -> Term:
-    sets = [Term(Operation(Op.UNIQUE), [_sorted_by(bits, bits)], Kind.BITS) for bits in (wanted, offered)]
+    sets = [Term(Operation(Op.UNIQUE), [sorted_by(bits, bits)], Kind.BITS) for bits in (wanted, offered)]
     common = Term(Operation(Op.COUNT_COMMON), sets, Kind.FLOAT, listed=False)
     whole = Term(Operation(Op.LENGTH), sets[:1], Kind.FLOAT, listed=False)
     return in_float32(calculated("common / max(whole, 1)", common=common, whole=whole))
-
-
-def _sorted_by(values: Term, keys: Term) -> Term:
-    return values.then(Op.TAKE, values.kind, keys.then(Op.ORDER, Kind.INTEGER))
 
 
 def _heaviest(name: str, inputs: Binding) -> Term:

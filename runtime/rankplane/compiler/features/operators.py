@@ -10,7 +10,7 @@ from pydantic import Field, FiniteFloat, StrictInt, StrictStr, field_validator, 
 
 from rankplane.contract.base import Model, Text
 from rankplane.contract.errors import InvalidError
-from rankplane.contract.formula import Formula
+from rankplane.contract.formula import ACROSS_CANDIDATES, REQUEST_TIME, Formula
 
 MAX_LENGTH = 16_384
 
@@ -32,6 +32,11 @@ class BaseFeature(Model):
     @property
     def reads(self) -> list[str]:
         return [self.input] if self.input else self.inputs
+
+    @property
+    def processor_version(self) -> int:
+        """The first that can run it."""
+        return 2 if REQUEST_TIME in self.reads else 1
 
     @model_validator(mode="after")
     def _has_its_inputs(self) -> Self:
@@ -162,9 +167,16 @@ class Expression(BaseFeature):
     @cached_property
     def parsed(self) -> Formula:
         try:
-            return Formula(self.formula)
+            formula = Formula(self.formula)
         except InvalidError as error:
             raise ValueError(str(error)) from None
+        for function in sorted(formula.functions & ACROSS_CANDIDATES.keys()):
+            raise ValueError(f"{function} compares a request's candidates, which only a scene's formula can do")
+        return formula
+
+    @property
+    def processor_version(self) -> int:
+        return 1 if self.parsed.is_plain_arithmetic else 2
 
     @property
     def reads(self) -> list[str]:

@@ -51,11 +51,13 @@ class Term:
         self.width = width if self.listed else 1
         """None for lists of differing lengths."""
         self.in_kernel = isinstance(step, Operation)
-        self.is_constant: bool = self.in_kernel and all(term.is_constant for term in inputs)
+        self.is_constant: bool = self.in_kernel and scope is None and all(term.is_constant for term in inputs)
         self.scope = scope or joint_scope(inputs)
         self.key: str = digest([repr(step), str(kind), self.scope.value, *(term.key for term in inputs)])
         self.may_be_nan = False
         """Whether it can be NaN although its inputs are there. Coverage then counts it as missing."""
+        self.is_whole = False
+        """Whether its floats are whole numbers or NaN, so that it can be hashed."""
 
     def then(self, op: Op, kind: Kind | None, *others: "Term", constants: Sequence[int] = ()) -> "Term":
         """An operation that keeps this term's shape."""

@@ -87,7 +87,8 @@ class Blueprint:
             for node in self.order:
                 with concerning(f'node "{node.name}"'):
                     self.sources[node.name] = self._add(node)
-            self._check_columns("score", self.formula.names, numeric=True)
+            self._check_columns("score", self.formula.names)
+            self._check_columns("score", self.formula.numbers, numeric=True)
         self.score = compile_formula(self.formula, self.sources, self.models)
 
     @property

@@ -125,7 +125,7 @@ class Trials:
         for use in self._blueprint.uses:
             for source, fields in use.plan.example_values(rows, seed).items():
                 examples.setdefault(source, {}).update(fields)
-        for source, _, name in (field.partition(".") for field in self._blueprint.formula.names):
+        for source, _, name in (field.partition(".") for field in self._blueprint.formula.numbers):
             one = 1 if source == "request" else [1] * rows
             if source in ("request", "candidate") and not _is_numeric(examples[source].get(name)):
                 examples[source][name] = one

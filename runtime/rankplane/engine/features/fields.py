@@ -10,7 +10,7 @@ import pyarrow as pa
 from rankplane.columns import Array, ItemReader
 from rankplane.contract.errors import RequestError
 from rankplane.engine.features.column import Column, distinct, from_arrow
-from rankplane.engine.features.kinds import Kind, ValueType, coerce, type_of_arrow, type_of_value
+from rankplane.engine.features.kinds import Kind, ValueType, WrongLengthError, coerce, type_of_arrow, type_of_value
 
 CALLER_SOURCES = ("request", "candidate")
 _NOTHING: Mapping[str, Any] = {}
@@ -51,7 +51,10 @@ class Field:
             self.refuse(f"has {len(given)} values for {inputs.rows} candidates")
             return None
         column = self._column(given)
-        return self._convert(column, self.declared) if column and self.declared else column
+        if not (column and self.declared):
+            return column
+        column = self._convert(column, self.declared)
+        return self._vectors(column, self.declared) if self.declared.length else column
 
     def refuse(self, cause: str) -> None:
         """A caller is told of its mistake. A store's bad value must not fail the request, and is taken as missing."""
@@ -61,9 +64,23 @@ class Field:
     def _coerce(self, value: Any, to: ValueType) -> Any:
         try:
             return coerce(value, to)
+        except WrongLengthError as error:
+            self._refuse_length(error.args[0], to)
         except ValueError:
             self.refuse(f"is {type_of_value(value)} that cannot be read as its declared type, {to}")
-            return None
+        return None
+
+    def _refuse_length(self, length: int, to: ValueType) -> None:
+        self.refuse(f"has {length} value{'s' * (length > 1)}, and is declared as {to}")
+
+    def _vectors(self, column: Column, to: ValueType) -> Column:
+        lengths = column.lengths()
+        unfit = lengths != to.length
+        if not unfit.any():
+            return column
+        if longest := int(lengths[unfit].max()):
+            self._refuse_length(longest, to)
+        return column._replace(nulls=unfit)
 
     def _column(self, given: Any) -> Column | None:
         if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "if":

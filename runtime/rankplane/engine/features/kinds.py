@@ -3,6 +3,7 @@
 import enum
 import json
 import math
+import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -24,13 +25,21 @@ class Kind(enum.Enum):
     FLAG = "flag"
 
 
+class WrongLengthError(ValueError):
+    """Its argument is the length that a vector had."""
+
+
 class ValueType(NamedTuple):
     kind: Kind
     listed: bool = False
     single: bool = False
     """Floats are rounded to float32."""
+    length: int = 0
+    """Of a vector, which is a list that must have this many values."""
 
     def __str__(self) -> str:
+        if self.length:
+            return f"a vector of {self.length} {self.kind.value}s"
         if self.listed:
             return f"a list of {self.kind.value}s"
         return {Kind.TEXT: "text", Kind.INTEGER: "an integer"}.get(self.kind, f"a {self.kind.value}")
@@ -60,8 +69,17 @@ DECLARABLE = {
     "map<string,float32>": ValueType(Kind.MAP, single=True),
     "map<string,float64>": ValueType(Kind.MAP),
 }
+MAX_VECTOR_LENGTH = 10_000
 BLANKS = {Kind.INTEGER: 0, Kind.FLOAT: math.nan, Kind.TEXT: ""}
 _TRUTHS = {"true": 1, "false": 0}
+
+
+def declared_type(name: str) -> ValueType | None:
+    name = name.replace(" ", "")
+    vector = re.fullmatch(r"vector<([1-9][0-9]{0,4})>", name)
+    if vector and int(vector[1]) <= MAX_VECTOR_LENGTH:
+        return ValueType(Kind.FLOAT, listed=True, single=True, length=int(vector[1]))
+    return DECLARABLE.get(name)
 
 
 @lru_cache(maxsize=256)
@@ -96,7 +114,19 @@ def coerce(value: Any, to: ValueType) -> Any:
     if isinstance(value, str) and value.startswith("["):
         value = _parse_json(value)
     elements = value if isinstance(value, list) else [] if value == "" else [value]
+    if to.length:
+        return _coerce_vector(elements, to)
     return [BLANKS[to.kind] if each is None or each != each else _coerce_scalar(each, to) for each in elements]
+
+
+def _coerce_vector(elements: list[Any], to: ValueType) -> Any:
+    if not elements:
+        return None
+    if len(elements) != to.length:
+        raise WrongLengthError(len(elements))
+    if set(map(type, elements)) == {float}:
+        return np.array(elements, np.float32).tolist()
+    return coerce(elements, to._replace(length=0))
 
 
 def _coerce_scalar(value: Any, to: ValueType) -> Any:

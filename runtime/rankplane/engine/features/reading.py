@@ -5,6 +5,8 @@ Online and offline both read through these steps, so they cannot disagree on typ
 
 import enum
 import math
+import re
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +21,8 @@ from rankplane.engine.features.fields import Field, Inputs
 from rankplane.engine.features.kinds import BLANKS, Kind, ValueType, type_of_value
 
 MASK = (1 << 64) - 1
+_INTEGER_LIMIT = 1 << 63
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class Role(enum.Enum):
@@ -28,6 +32,8 @@ class Role(enum.Enum):
     """The fingerprint of its text form, so that 712 and "712" are one."""
     BITS = "bits"
     """The fingerprint of text, and an integer as it is."""
+    MATCH = "match"
+    """A word that is the same for equal values of any type, so that 712, 712.0 and "712" are one."""
     KEY = "key"
     NUMBER = "number"
     PASSED = "passed"
@@ -59,20 +65,48 @@ _HASHED = (Role.DIGEST, Role.BITS)
 _ACCEPTED = {
     **dict.fromkeys((*_HASHED, Role.KEY), (Kind.INTEGER, Kind.TEXT)),
     **dict.fromkeys((Role.NUMBER, Role.PASSED), (Kind.INTEGER, Kind.FLOAT)),
+    Role.MATCH: (Kind.INTEGER, Kind.FLOAT, Kind.TEXT),
     Role.TEXT: (Kind.TEXT,),
     Role.MAP: (Kind.MAP,),
 }
-_RESULTS = {**dict.fromkeys(_HASHED, Kind.BITS), Role.NUMBER: Kind.FLOAT, Role.TEXT: Kind.TEXT, Role.MAP: Kind.MAP}
+_RESULTS = {
+    **dict.fromkeys((*_HASHED, Role.MATCH), Kind.BITS),
+    Role.NUMBER: Kind.FLOAT,
+    Role.TEXT: Kind.TEXT,
+    Role.MAP: Kind.MAP,
+}
 
 
 def _clean_map(entries: Any) -> dict[str, float]:
     return {str(key): float(weight) for key, weight in entries.items() if weight is not None and weight == weight}
 
 
+def _matched_text(text: str) -> int:
+    return int(text) & MASK if _INTEGER.fullmatch(text) else int(fingerprint64(text))
+
+
+def _matched_float(number: float) -> int:
+    if number.is_integer() and abs(number) < _INTEGER_LIMIT:
+        return int(number) & MASK
+    return int.from_bytes(struct.pack("<d", number), "little")
+
+
+def _matched(column: Column) -> Array:
+    if column.kind is Kind.TEXT:
+        different, which = distinct(column.values)
+        return np.fromiter(map(_matched_text, different), np.uint64, len(different))[which]
+    if column.kind is Kind.INTEGER:
+        return np.asarray(column.values, np.int64).view(np.uint64)
+    numbers = np.asarray(column.values, np.float64)
+    is_whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < _INTEGER_LIMIT)
+    return np.where(is_whole, numbers.astype(np.int64), numbers.view(np.int64)).view(np.uint64)
+
+
 # By exact type, which is the quickest check that there is. A KeyError means a value of the wrong type.
 _ENCODERS: dict[Role, dict[type, Callable[[Any], Any]]] = {
     Role.DIGEST: {str: fingerprint64, int: lambda v: fingerprint64(str(v)), bool: lambda v: fingerprint64(str(+v))},
     Role.BITS: {str: fingerprint64, int: MASK.__and__, bool: int},
+    Role.MATCH: {str: _matched_text, int: MASK.__and__, bool: int, float: _matched_float},
     Role.KEY: {str: str, int: int},
     Role.NUMBER: {float: float, int: float, bool: float},
     Role.PASSED: {float: float, int: int, bool: int},
@@ -112,6 +146,8 @@ class Use:
         """What stands in for one missing value."""
         if not self.listed:
             self._stand_in = self.element
+        elif self.given and self.given.length and type(self.default) is not list:
+            self._stand_in = [0.0 if self.default is None else self.default] * self.given.length
         elif self.default is None:
             is_single = self.given and not self.given.listed and self.role is not Role.TEXT
             self._stand_in = [self.element] if is_single else []
@@ -123,6 +159,8 @@ class Use:
             return 0.0
         if self.role is Role.MAP:
             return {}
+        if self.role is Role.MATCH and self._kind is Kind.FLOAT:
+            return 0
         return encode(self.role, BLANKS[self._kind or (Kind.FLOAT if self.role is Role.PASSED else Kind.TEXT)])
 
     @property
@@ -178,7 +216,7 @@ class Use:
         nulls = missing_rows(column)
         may_hold_nan = nulls is not None or column.offsets is not None
         if may_hold_nan and column.kind is Kind.FLOAT and not math.isnan(self.element):
-            values = np.where(np.isnan(values), self.element, values)
+            values = np.where(np.isnan(column.values), self.element, values)
         result = Column(values, column.bounds() if self.listed else None)
         # Without a default, a row of single values already holds its type's blank.
         if nulls is None or (self.default is None and not self.listed):
@@ -188,6 +226,8 @@ class Use:
     def _encode(self, column: Column) -> Any:
         if self.role is Role.DIGEST or (self.role is Role.BITS and column.kind is Kind.TEXT):
             return digests(column.values)
+        if self.role is Role.MATCH:
+            return _matched(column)
         if self.role is Role.BITS:
             return column.values.astype(np.uint64)
         return column.values.astype(np.float64, copy=False) if self.role is Role.NUMBER else column.values

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rankplane.columns import Array
 from rankplane.contract.errors import RequestError
 from rankplane.engine.features.column import Column
 from rankplane.engine.features.fields import Inputs
@@ -52,3 +53,27 @@ def _number(value: Any) -> float:
     except (TypeError, ValueError):
         return 0.0
     return number if number == number else 0.0
+
+
+@dataclass(frozen=True)
+class SameLength:
+    """Gives 0, or refuses a caller's vector that is not as long as those it is multiplied by."""
+
+    sent: str
+    other: str
+
+    def one(self, sent: list[float], other: list[float]) -> float:
+        self._check(np.array([len(sent)]), np.array([len(other)]))
+        return 0.0
+
+    def many(self, sent: list[float] | Column, other: list[float] | Column) -> Column:
+        lengths = [each.lengths() if isinstance(each, Column) else np.array([len(each)]) for each in (sent, other)]
+        return Column(np.zeros(self._check(*lengths)))
+
+    def _check(self, sent: Array, other: Array) -> int:
+        sent, other = np.broadcast_arrays(sent, other)
+        present = (sent > 0) & (other > 0)
+        # One item whose stored vector is wrong is not the caller's mistake.
+        if present.any() and not (sent == other)[present].any():
+            raise RequestError(f"{self.sent} has {sent[present][0]} values, and {self.other} has {other[present][0]}")
+        return len(sent)

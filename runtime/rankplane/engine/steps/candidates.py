@@ -69,7 +69,7 @@ class SourceReader:
         """Those of the request's scope, by source."""
         values = {source: results[source].fields for source in self._once}
         if self._from_request is not None:
-            values["request"] = request_values(context.request, self._from_request)
+            values["request"] = request_values(context.request, self._from_request, context.unix_time)
         return values
 
     def columns(self, results: Results) -> dict[str, Mapping[str, Any]]:

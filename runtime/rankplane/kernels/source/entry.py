@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankplane.kernels.codes import CODE, END, MEMORY, TAPE_BITS, TAPE_NUMBERS, TOP, Kernel, Op
-from rankplane.kernels.source import fingerprints, lists, numbers, transfers
+from rankplane.kernels.source import fingerprints, lists, numbers, places, transfers
 from rankplane.kernels.source.embeddings import gather_sums
 from rankplane.kernels.source.native import argument, compiled, require
 from rankplane.kernels.source.registers import Instruction, record_of
@@ -64,9 +64,19 @@ def _execute(op: int, instruction: Instruction, call: int) -> None:
         numbers.is_nan(instruction)
     elif op == Op.ANY:
         numbers.any_flag(instruction)
-    else:
-        require(op == Op.BUCKETIZE)
+    elif op == Op.BUCKETIZE:
         numbers.bucketize(instruction)
+    elif op == Op.CHOOSE:
+        numbers.choose(instruction)
+    elif op == Op.INTERPOLATE:
+        numbers.interpolate(instruction)
+    elif op == Op.DOT:
+        lists.dot(instruction)
+    elif op == Op.RANK:
+        places.rank(instruction)
+    else:
+        require(op == Op.MIN_MAX)
+        places.min_max(instruction)
 
 
 @compiled

@@ -86,8 +86,18 @@ def _sift_down(heap: Any, keys: Any, parent: int, size: int) -> None:
 
 
 @compiled
+def sort_places(heap: Any, keys: Any) -> None:
+    """By ascending key, and ties by place. A heap sort needs no memory of its own."""
+    for parent in range(len(heap) // 2 - 1, -1, -1):
+        _sift_down(heap, keys, parent, len(heap))
+    for last in range(len(heap) - 1, 0, -1):
+        heap[0], heap[last] = heap[last], heap[0]
+        _sift_down(heap, keys, 0, last)
+
+
+@compiled
 def order(instruction: Instruction) -> None:
-    """Each list's places by ascending value, with ties as they stood. A heap sort needs no memory of its own."""
+    """Each list's places by ascending value, with ties as they stood."""
     given = read(instruction, 0)
     places = new_like(instruction, given, False).words
     for row in range(instruction.rows):
@@ -95,11 +105,7 @@ def order(instruction: Instruction) -> None:
         heap, keys = places[start:stop], given.words[start:stop]
         for i in range(len(heap)):
             heap[i] = i
-        for parent in range(len(heap) // 2 - 1, -1, -1):
-            _sift_down(heap, keys, parent, len(heap))
-        for last in range(len(heap) - 1, 0, -1):
-            heap[0], heap[last] = heap[last], heap[0]
-            _sift_down(heap, keys, 0, last)
+        sort_places(heap, keys)
 
 
 @compiled
@@ -170,3 +176,23 @@ def count_common(instruction: Instruction) -> None:
         for at in range(start, stop):
             common += _find(longer, row, shorter.words[at]) >= 0
         counts[row] = common
+
+
+@compiled
+def dot(instruction: Instruction) -> None:
+    """Lists of unequal lengths give 0. Four sums in a fixed order are quick, and the same on every processor."""
+    left, right, products = read(instruction, 0), read(instruction, 1), new_values(instruction, True).floats
+    for row in range(instruction.rows):
+        (left_start, left_stop), (right_start, right_stop) = span(left, row), span(right, row)
+        x, y = left.floats[left_start:left_stop], right.floats[right_start:right_stop]
+        count = len(x) if len(x) == len(y) else 0
+        require(count == 0 or (left.is_float and right.is_float))
+        first = second = third = fourth = 0.0
+        for block in range(count // 4):
+            first += x[np.uint64(4 * block)] * y[np.uint64(4 * block)]
+            second += x[np.uint64(4 * block + 1)] * y[np.uint64(4 * block + 1)]
+            third += x[np.uint64(4 * block + 2)] * y[np.uint64(4 * block + 2)]
+            fourth += x[np.uint64(4 * block + 3)] * y[np.uint64(4 * block + 3)]
+        for at in range(count - count % 4, count):
+            first += x[at] * y[at]
+        products[row] = (first + second) + (third + fourth)

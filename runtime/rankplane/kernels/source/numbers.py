@@ -82,6 +82,61 @@ def bucketize(instruction: Instruction) -> None:
 
 
 @compiled
+def interpolate(instruction: Instruction) -> None:
+    """The constants are ascending inputs, and then their outputs. It is level beyond both ends."""
+    given, table = read(instruction, 0), as_floats(instruction.constants)
+    count, results = len(table) // 2, new_like(instruction, given, True).floats
+    require(given.is_float and count > 0)
+    for i in range(len(results)):
+        x = given.floats[i]
+        above = count_up_to(table, 0, count, x)
+        if x != x:
+            results[i] = x
+        elif above == 0 or above == count:
+            results[i] = table[count + max(above - 1, 0)]
+        else:
+            low, high = table[count + above - 1], table[count + above]
+            results[i] = low + (high - low) * ((x - table[above - 1]) / (table[above] - table[above - 1]))
+
+
+@compiled
+def choose(instruction: Instruction) -> None:
+    """The second input where the first is true, and the third where it is false."""
+    condition, if_true, if_false = read(instruction, 0), read(instruction, 1), read(instruction, 2)
+    require(len(condition.offsets) + len(if_true.offsets) + len(if_false.offsets) == 0)
+    results = new_values(instruction, True).floats
+    for i in range(len(results)):
+        truth = condition.floats[i if condition.rows > 1 else 0]
+        chosen = if_true.floats[i if if_true.rows > 1 else 0]
+        other = if_false.floats[i if if_false.rows > 1 else 0]
+        results[i] = truth if truth != truth else chosen if truth != 0 else other
+
+
+@compiled
+def _decided(op: int, x: float, y: float) -> Any:
+    """NaN is unknown, as null is in SQL: it passes through, unless the other side of AND or OR settles the answer."""
+    if op == Op.MODULO:
+        return x % y
+    if op == Op.FLOOR:
+        return np.floor(x)
+    if op == Op.COALESCE:
+        return x if x == x else y
+    if op == Op.AND and (x == 0 or y == 0):
+        return 0.0
+    if op == Op.OR and (abs(x) > 0 or abs(y) > 0):
+        return 1.0
+    if x != x or y != y:
+        return np.nan
+    if op == Op.LESS:
+        return np.float64(x < y)
+    if op == Op.LESS_OR_EQUAL:
+        return np.float64(x <= y)
+    if op == Op.EQUAL:
+        return np.float64(x == y)
+    return np.float64(op == Op.AND)
+
+
+@compiled
 def _calculated(op: int, x: float, y: float) -> Any:
     """NaN passes through min and max, so that a clip cannot hide a broken model from the gates."""
     if op == Op.ADD:
@@ -121,5 +176,9 @@ def calculate(instruction: Instruction, op: int) -> None:
     results = (new_like(instruction, first, True) if len(first.offsets) else new_values(instruction, True)).floats
     first_varies, last_varies = len(first.words) != 1, len(last.words) != 1
     require(first.is_float and last.is_float and (len(last.words) == len(results) or not last_varies))
+    if op >= Op.MODULO:
+        for i in range(len(results)):
+            results[i] = _decided(op, first.floats[i if first_varies else 0], last.floats[i if last_varies else 0])
+        return
     for i in range(len(results)):
         results[i] = _calculated(op, first.floats[i if first_varies else 0], last.floats[i if last_varies else 0])
