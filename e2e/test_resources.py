@@ -1,5 +1,7 @@
 """What the API server accepts, and how the operator shares its objects with other writers."""
 
+import json
+
 import pytest
 
 from e2e.cluster import (
@@ -12,7 +14,7 @@ from e2e.cluster import (
     example,
     until,
 )
-from e2e.traffic import sleeper
+from e2e.traffic import CALLER, sleeper
 from tests.support.waiting import unavailable
 
 CONTRACT = ROOT.parent / "shared/contract"
@@ -36,6 +38,7 @@ def test_the_api_server_accepts_the_contract(cluster, file):
     ("spec", "complaint"),
     [
         ({"replica": 2}, 'unknown field "spec.replica"'),
+        ({"http": {"port": 9000}}, "pods use already"),
         ({"memory": "lots"}, "spec.memory"),
         ({"cpu": {"pinning": "required"}}, 'supported values: "Required"'),
         ({"rollout": {"steps": [{"shadow": 5, "canary": 5}]}}, "exactly one of shadow, canary and approval"),
@@ -70,11 +73,24 @@ def test_resources_wait_for_each_other_and_a_sidecar_that_breaks_pinning_is_name
     shop.wait_for_message('ModelBundle "ctr-v1"')
     assert shop.wait_for_message('Container "proxy"').phase == "Degraded"
 
-    shop.edit(podTemplate=None, profiling={"seconds": 2}, autoscaling={"maxReplicas": 3}, **SMALL)
+    shop.edit(podTemplate=None, profiling={"seconds": 2}, autoscaling={"maxReplicas": 3}, http={}, **SMALL)
     cluster.kubectl("apply", "-f", EXAMPLES / "experiment/bundles.yaml", "-f", EXAMPLES / "bundles.yaml")
     shop.wait_for_phase("Ready")
     until(lambda: cluster.get("experimentplan", "recent-items")["status"]["phase"] == "Running", "the plan to run")
     cluster.kubectl("delete", "experimentplan", "recent-items")
+
+
+def test_json_and_the_python_client_get_the_same_scores_through_the_services(cluster, shop):
+    script = f"""
+import json, urllib.request, rankplane
+answer = urllib.request.urlopen("http://{shop.name}:8080/v1/rank", b'{{"userId": "u1", "itemIds": [1, 2]}}', timeout=60)
+result = rankplane.Client("{shop.name}-headless:9000", timeout=60).rank([1, 2], user_id="u1")
+print(json.dumps([json.load(answer)["scores"], result.scores]))
+"""
+    call = ("exec", CALLER, "--", "python", "-c", script)
+    over_http, over_grpc = json.loads(until(lambda: cluster.kubectl(*call, check=False).stdout, "both answers"))
+    assert over_http == pytest.approx(over_grpc)
+    assert min(over_http) > 0
 
 
 def test_a_bundle_cannot_be_edited(cluster):

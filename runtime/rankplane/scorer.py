@@ -1,5 +1,6 @@
 """The in-process scorer. It stands above the operator, whose reading of a folder it shares with `rankplane up`."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -74,6 +75,7 @@ def _start(paths: list[Path], name: str, resources: ExitStack) -> "InProcessRank
     items = service.spec.items and service.spec.items.model_copy(update={"deltas": None})
     state = StateFolder(Path(tempfile.mkdtemp(prefix="rankplane-")))
     resources.callback(shutil.rmtree, state.path, ignore_errors=True)
+    resources.callback(gc.collect)  # A ranker's parts refer to each other, and hold the files until they are freed.
     state.write_secrets({name: secret.content() for name, secret in declared.of_kind(Secret).items()})
     settings = PodSettings(
         service=service.name,

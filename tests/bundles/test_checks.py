@@ -155,4 +155,4 @@ def test_a_crash_is_explained_and_recorded_requests_are_tried_before_made_up_one
     assert 'because the input "count" is 0.' in refused.stderr
     built = build(5)
     assert (built.returncode, "Tried on 1 recorded request" in built.stderr) == (0, True), built.stderr
-    assert "Warning: model.onnx crashes ONNX Runtime on made-up request" in built.stderr
+    assert "Warning: model.onnx crashes ONNX Runtime on " in built.stderr

@@ -1,5 +1,8 @@
 """The in-process scorer, on a folder that `init` wrote."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -25,7 +28,8 @@ def folder(tmp_path_factory):
     return root / "shop"
 
 
-async def test_it_answers_as_a_pod_does_even_inside_a_running_loop(folder):
+async def test_it_answers_as_a_pod_does_even_inside_a_running_loop(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     threads = pa.cpu_count()
     with Scorer(folder) as scorer:
         result = scorer.rank(np.array([2, 999, 3]), user_id=7, context={"boost": 0.5})
@@ -38,8 +42,11 @@ async def test_it_answers_as_a_pod_does_even_inside_a_running_loop(folder):
         with pytest.raises(RequestError, match=r"request\.boost"):
             scorer.rank([1], context={"boost": "high"})
         assert pa.cpu_count() == threads
+        assert str(tmp_path) in Path("/proc/self/maps").read_text()
     with pytest.raises(UnavailableError, match="closed"):
         scorer.rank([1])
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert not list(tmp_path.iterdir())
 
 
 def test_what_keeps_it_from_loading_is_raised(folder, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 
 from rankplane.bundles.feature_checks import OWN_SCOPES, checked_plan
 from rankplane.bundles.tables import USER_NODE, Tables
-from rankplane.bundles.trial_requests import TrialRequest, made_up_requests, recorded_requests
+from rankplane.bundles.trial_requests import TrialRequest, blank_request, made_up_requests, recorded_requests
 from rankplane.bundles.warmup import WARMUP_FILE
 from rankplane.columns import Layout, Sample
 from rankplane.compiler.features.file import FeatureFile
@@ -26,9 +26,10 @@ from rankplane.engine.models.local import LocalModel
 from rankplane.engine.models.signature import SETTINGS_FILE, Signature
 
 _TABLE_OPTIONS = {"item": "--items with --item-key", USER_NODE: "--users with --user-key"}
-_KEEP_IT_AWAY = (
-    "Such a request would kill a pod. Keep those values from the model, as a `default` in features.yaml does for a "
-    "missing or empty field, or change the model and export it again."
+_WAY_OUT = (
+    "Such a request would kill a pod. Make the model handle those values and export it again, or keep them from it "
+    "with `default` or `pad` in features.yaml. A common cause is a GRU or LSTM that is run only on the rows with a "
+    "history, when there are none: mask those rows instead."
 )
 
 
@@ -45,9 +46,10 @@ def choose_samples(
     """
     usable, skipped = recorded_requests(plan, tables, recorded)
     lines = [f"Warning: {len(skipped)} recorded requests cannot be used, such as {skipped[0]}."] if skipped else []
-    requests = [*usable, *made_up_requests(plan, tables)]
+    made_up = made_up_requests(plan, tables)
+    requests = [*usable, *made_up, *([blank_request(plan, tables)] if screen else [])]
     crashes = dict(find_crashes(folder, plan.layout, [each.sample for each in requests])) if screen else {}
-    chosen = [each.sample for place, each in enumerate(usable or requests) if place not in crashes]
+    chosen = [each.sample for place, each in enumerate(usable or made_up) if place not in crashes]
     if crashes:
         place = min(crashes, key=lambda place: bool(requests[place].made_up))
         message = _describe_crash(requests[place], crashes[place], has_recorded=bool(usable))
@@ -66,7 +68,7 @@ def screen_rows(folder: Path, layout: Layout, samples: Sequence[Sample]) -> None
 
 
 def _describe_crash(request: TrialRequest, crash: str, has_recorded: bool) -> str:
-    message = f"{MODEL_FILE} crashes ONNX Runtime on {request.label}: {crash}. {_KEEP_IT_AWAY}"
+    message = f"{MODEL_FILE} crashes ONNX Runtime on {request.label}: {crash}. {_WAY_OUT}"
     if not request.made_up:
         return message
     remedies = [_TABLE_OPTIONS[source] for source in request.made_up if source in _TABLE_OPTIONS]

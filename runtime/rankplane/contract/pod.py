@@ -83,6 +83,11 @@ class PodSettings(Model):
     tls: TlsSettings | None = None
     tracing: TracingSettings | None = None
 
+    @property
+    def http_host(self) -> str | None:
+        """As for gRPC, the IPv4 wildcard means both families. Templates keep it, because version 0.1 reads them too."""
+        return None if self.host == "0.0.0.0" else self.host
+
     def environment(self) -> dict[str, str]:
         http = {HTTP_PORT_VARIABLE: str(self.http_port)} if self.http_port else {}
         return {SETTINGS_VARIABLE: self.model_dump_json(exclude_defaults=True), **http}

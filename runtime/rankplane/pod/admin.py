@@ -70,15 +70,13 @@ class Pod(Protocol):
 @asynccontextmanager
 async def admin_servers(settings: PodSettings, pod: Pod) -> AsyncIterator[None]:
     apps = {settings.admin_port: _Admin(settings, pod).application(), settings.metrics_port: _open_application(pod)}
-    # As for gRPC, the IPv4 wildcard means both families. Templates keep it, because version 0.1 reads them too.
-    host = None if settings.host == "0.0.0.0" else settings.host
     async with AsyncExitStack() as stack:
         for port, application in apps.items():
             runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             try:
-                await web.TCPSite(runner, host, port).start()
+                await web.TCPSite(runner, settings.http_host, port).start()
             except OSError as error:
                 raise InvalidError(f"cannot listen on {settings.host}:{port}: {error.strerror}") from None
         yield

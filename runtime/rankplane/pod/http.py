@@ -34,8 +34,9 @@ class HttpServer:
         host, port, tls = self._settings.host, self._settings.http_port, self._settings.tls
         await self._runner.setup()
         try:
+            context = server_context(tls) if tls else None
             await web.TCPSite(
-                self._runner, host, port, ssl_context=server_context(tls) if tls else None, backlog=_BACKLOG
+                self._runner, self._settings.http_host, port, ssl_context=context, backlog=_BACKLOG
             ).start()
         except OSError as error:
             raise InvalidError(f"cannot listen on {host}:{port}: {error.strerror}") from None
