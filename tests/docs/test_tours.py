@@ -62,11 +62,11 @@ def follow(shell, log, script, expected):
 def test_a_reader_can_follow_the_page(page, tmp_path):
     folder = tmp_path / "checkout"
     shutil.copytree(ROOT / "examples", folder / "examples")
-    shown_ports = {port for block in TOURS[page] for port in re.findall(r"--port (\d+)", block.text)}
+    shown_ports = {port for block in TOURS[page] for port in re.findall(r"-port (\d+)", block.text)}
     ports = {port: str(free_ports()) for port in shown_ports}
 
     def on_free_ports(text):
-        return re.sub(r"(?<=--port )\d+|(?<=127\.0\.0\.1:)\d+", lambda port: ports.get(port[0], port[0]), text)
+        return re.sub(r"(?<=-port )\d+|(?<=127\.0\.0\.1:)\d+", lambda port: ports.get(port[0], port[0]), text)
 
     with ExitStack() as terminals:
         for block in TOURS[page]:
