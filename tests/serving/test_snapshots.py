@@ -32,3 +32,11 @@ def test_a_snapshot_that_fails_its_checks_is_refused_and_the_old_one_stays(
     assert report.next_snapshot.state == "Failed" and cause in report.next_snapshot.error
     assert report.ready and report.snapshot.id == serving.id
     assert pod.rank(item_ids=[10]).scores == pytest.approx([0.01])
+
+
+def test_a_snapshot_waits_for_its_streams_secret_and_says_so(pod, bundles, items):
+    pod.serve(one_model(bundles, "v1"), items=items)
+    kafka = {"brokers": ["127.0.0.1:1"], "topic": "items", "secretRef": {"name": "absent"}}
+    report = pod.settle(items=items | {"deltas": {"kafka": kafka}})
+    assert report.ready and report.next_snapshot.state == "Retrying"
+    assert 'Secret "absent" does not exist' in report.next_snapshot.error

@@ -11,6 +11,8 @@ from rankplane.serving.loader import LoadedRelease, Loader
 from rankplane.serving.snapshot import Snapshot
 from rankplane.stores.table import MappedTable
 
+_CONNECT_SECONDS = 3.0
+
 
 class SnapshotGeneration:
     def __init__(
@@ -54,6 +56,13 @@ class SnapshotGeneration:
         if self.snapshot:
             return content == self._asked and stored in ("", self.content)
         return not self._asked and self.loading.state == "Loading"
+
+    def obstacle(self) -> str:
+        """What keeps a loaded snapshot from taking over, unless that is only time."""
+        stream = self.snapshot.updates.report() if self.snapshot and self.snapshot.updates else None
+        if stream and not stream.connected and stream.lag_seconds > _CONNECT_SECONDS:
+            return stream.problem
+        return next((each.error for each in self.releases.values() if each.state == "Retrying"), "")
 
     def tables(self) -> list[tuple[Table, MappedTable]]:
         stores = [table for release in self.all_warm().values() for table in release.tables]

@@ -56,8 +56,9 @@ class SnapshotSwapper:
         if self.serving.snapshot is None:
             return None, self.serving.report(self._attempt)
         coming = self._next.report(self._attempt) if self._next else None
-        if coming and coming.state == "Warm":
-            coming = coming.model_copy(update={"state": "Loading"})
+        if self._next and coming and coming.state == "Warm":
+            obstacle = self._next.obstacle()
+            coming = coming.model_copy(update={"state": "Retrying" if obstacle else "Loading", "error": obstacle})
         return self.serving.report(self._attempt), coming or self._refused
 
     async def close(self) -> None:
