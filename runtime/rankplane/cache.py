@@ -128,6 +128,10 @@ class Cache:
     def lease(self, entry: Path) -> Lease:
         return Lease(entry)
 
+    def lease_for(self, owner: object, entry: Path) -> None:
+        """For as long as `owner` lives."""
+        weakref.finalize(owner, lambda lease: lease.close(), Lease(entry))
+
     def prune(self, keep: int = 2, grace_seconds: float = _GRACE_SECONDS) -> list[Path]:
         """Removes what crashed builds left, and the least recently used of the entries that nobody holds.
 

@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 
+from rankplane.cache import Cache
 from rankplane.contract.ranker_pb2 import RankRequest
 from tests.support.pod import Pod, release
 from tests.support.tiny import linear_bundle, write_items, write_table
@@ -85,10 +86,16 @@ def test_random_damage_between_restarts_always_ends_in_exact_scores(pod, exact):
         assert pod.rank(REQUEST).scores == exact
 
 
+def test_all_that_it_serves_from_is_leased_and_so_watched_and_never_pruned(pod, exact):
+    cache = Cache(pod.settings.cache)
+    cache.limit_bytes = 1
+    assert {entry.parent.name for entry in cache.prune()} <= {"signatures"}
+
+
 def test_damage_while_it_serves_takes_it_out_of_service_until_it_has_rebuilt(pod, exact):
     boot = pod.report().boot
     for path in cached_files(pod):
-        if path.suffix == ".values":
+        if path.name == "weights.bin":
             overwrite(path, 0, bytes(path.stat().st_size))
     assert "was damaged" in pod.wait_for(lambda report: not report.ready, "the damage to be seen").not_ready
     assert pod.wait_for(lambda report: report.ready, "the rebuild").boot == boot

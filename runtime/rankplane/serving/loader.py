@@ -186,7 +186,7 @@ class Loader:
     def _share_bundle(self, bundle: Bundle) -> Bundle:
         shared = self._bundles.setdefault(bundle.sha256, bundle)
         if shared is bundle:
-            weakref.finalize(bundle, self._cache.lease(bundle.folder).close)
+            self._cache.lease_for(bundle, bundle.folder)
         return shared
 
     def _model(self, use: ModelUse, prepared: Prepared) -> LocalModel | None:
@@ -194,9 +194,8 @@ class Loader:
             return None
         path = prepared.models[use.key]
         if (model := self._models.get(path)) is None:
-            lease = self._cache.lease(path)
             model = self._models[path] = LocalModel(path, prefault=True)
-            weakref.finalize(model, lease.close)
+            self._cache.lease_for(model, path)
         return model
 
     def _draw(
