@@ -10,8 +10,9 @@ from rankplane.compiler.features.offline import Catalogue
 from rankplane.contract.documents import validate
 from rankplane.contract.sources import Table
 from rankplane.stores.items import ItemTable
-from rankplane.stores.parquet import ParquetSource, table_files
+from rankplane.stores.parquet import ParquetSource
 from rankplane.stores.table import MappedTable, prepare_table
+from rankplane.stores.table_folder import table_files
 
 
 @contextmanager

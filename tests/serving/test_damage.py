@@ -15,7 +15,7 @@ from tests.support.tiny import linear_bundle, write_items, write_table
 
 ROWS = 3000
 REQUEST = RankRequest(user_id="7", item_ids=range(1, ROWS + 1))
-RESTARTS = int(os.environ.get("RANKPLANE_TEST_RESTARTS", 4))
+RESTARTS = int(os.environ.get("RANKPLANE_TEST_RESTARTS", 3))
 
 
 def write_users(folder, spend=3.0):

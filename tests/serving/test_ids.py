@@ -12,7 +12,7 @@ from rankplane.bundles.build import build_bundle
 from rankplane.compiler.models.normalise import read_signature
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.values import wire_value
-from tests.support.pod import one_model
+from tests.support.pod import Pod, one_model, release
 from tests.support.tiny import write_items
 
 FIXTURES = Path(__file__).parents[1] / "models/fixtures"
@@ -78,6 +78,17 @@ def test_only_the_candidate_with_such_an_id_is_defaulted_and_it_is_counted(pod, 
     assert counted() == before + 3
     assert ask(pod, city=5).scores == [-7] * 6
     assert ask(pod).scores[0] == 511, "a default of -1 was chosen, and reads the last row as it always has"
+
+
+def test_the_same_holds_for_a_model_on_a_tower(pod, built, items, tmp_path):
+    scenes = [
+        {"name": "feed", "defaultScore": -7, "nodes": [{"name": "ctr", "model": {"bundle": "ids", "tower": "t"}}]}
+    ]
+    stable = release(scenes, {"ids": built[0]}, towers=[{"name": "t"}])
+    with Pod(tmp_path, "rankplane.tower", tower="t", device="cpu") as tower:
+        tower.serve(stable, items=items)
+        pod.serve(stable, towers={"t": [tower.target]})
+        assert ask(pod, [0, 0, 0, 0, 0, 5], city=1).scores == [211, 215, -7, -7, -7, -7]
 
 
 def test_the_build_and_the_pod_name_a_feature_that_its_input_cannot_hold(pod, built):

@@ -16,7 +16,6 @@ from rankplane.contract.errors import InvalidError, suggestion
 from rankplane.stores.parquet_metadata import int128_columns, range_index
 from rankplane.stores.position import POSITION_FILE, POSITION_METADATA, Position, parse_position
 from rankplane.stores.table_folder import is_part
-from rankplane.stores.table_folder import table_files as table_files
 from rankplane.table_types import Column, all_null, normalised, normalised_type
 
 _BATCH_ROWS = 32_768
