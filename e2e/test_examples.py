@@ -87,7 +87,11 @@ def test_a_good_model_is_promoted_and_doubled_scores_are_rolled_back(cluster, sh
 
 def test_kubectl_alone_says_what_happened(cluster, shop):
     assert {"RolledBack", "ctr-v2"} <= set(cluster.kubectl("get", "rankservice", "shop").stdout.split())
-    events = cluster.kubectl("describe", "rankservice", "shop").stdout.partition("\nEvents:")[2]
+    description, _, events = cluster.kubectl("describe", "rankservice", "shop").stdout.partition("\nEvents:")
+    status = description.partition("\nStatus:")[2].splitlines()
+    assert len(status) < 260
+    assert any("× the mean" in line for line in status[:5])
+    assert next(line for line in status if "Verdict:" in line).split() == ["Verdict:", "Fail"]
     assert "× the mean" in events
     assert shop.events().count("RolledBack") == 1
     phases = {bundle["metadata"]["name"]: bundle["status"]["phase"] for bundle in cluster.get("modelbundles")}
