@@ -56,7 +56,9 @@ def _ranker_for(service: RankService, request: RankRequest) -> str:
 def describe(request: RankRequest, explanation: dict[str, Any]) -> str:
     response = explanation["response"]
     candidates, scores = list(request.item_ids or request.item_keys), [float(each) for each in response["scores"]]
-    best = sorted(range(len(scores)), key=lambda position: -scores[position])[:_SHOWN_CANDIDATES]
+    defaulted = set(response["defaulted"])
+    by_score = sorted(range(len(scores)), key=lambda position: (position in defaulted, -scores[position]))
+    best = (response.get("order") or by_score)[:_SHOWN_CANDIDATES]
     rows: list[list[object]] = [["score", *(scores[position] for position in best)]]
     for name, value in sorted(request.candidate_fields.items()):
         for _, sent in value.ListFields():
@@ -86,10 +88,14 @@ def _heading(request: RankRequest, explanation: dict[str, Any]) -> list[str]:
         "Experiment": source["experiment"],
         "Degraded": source["degradation"].removeprefix("DEGRADATION_").replace("NONE", ""),
         "Late nodes": ", ".join(explanation["late"]),
-        "Defaulted": response["defaulted"] and f"{len(response['defaulted'])} unknown or truncated candidates",
+        "Defaulted": response["defaulted"] and f"{len(response['defaulted'])} unknown, truncated or unselected",
         "Error": explanation["error"],
     }
-    return [f"{name + ':':<12}{fact}" for name, fact in facts.items() if fact]
+    selects = [
+        ("Select", f"{node} kept {len(each['positions'])}, filtered out {len(each['failed'])}, cut {len(each['cut'])}")
+        for node, each in explanation.get("selects", {}).items()
+    ]
+    return [f"{name + ':':<12}{fact}" for name, fact in (*facts.items(), *selects) if fact]
 
 
 def _model_rows(node: str, model: dict[str, Any], positions: list[int]) -> list[list[object]]:

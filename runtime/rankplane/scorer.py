@@ -72,7 +72,7 @@ def _start(paths: list[Path], name: str, resources: ExitStack) -> "InProcessRank
     declared = read_sound_files(paths)
     service = choose_service(declared, name, paths)
     release = offline_release(resolve(service.spec, declared.of_kind(ModelBundle)).release, _DEADLINE)
-    items = service.spec.items and service.spec.items.model_copy(update={"deltas": None})
+    items = service.spec.item_table.model_copy(update={"deltas": None})
     state = StateFolder(Path(tempfile.mkdtemp(prefix="rankplane-")))
     resources.callback(shutil.rmtree, state.path, ignore_errors=True)
     resources.callback(gc.collect)  # A ranker's parts refer to each other, and hold the files until they are freed.

@@ -30,7 +30,7 @@ def fetch(name, key, store="users", **more):
         ([fetch("user", "{user_id}"), CTR], None, 'there is no node "user_id"'),
         ([fetch("item", "k"), CTR], None, 'the name "item" is taken'),
         ([CTR, CTR], None, 'the name "ctr" is taken'),
-        ([{"name": "empty"}], "1", "exactly one of fetch, call and model"),
+        ([{"name": "empty"}], "1", "exactly one of fetch, call, model and select"),
         ([fetch("user", "k")], None, "nothing gives a score"),
         ([CTR], "ctx.score", 'no node "ctx". Did you mean ctr?'),
         ([CTR], "ctr * 2", "Write ctr.<field>"),

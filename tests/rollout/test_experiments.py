@@ -111,7 +111,7 @@ def test_between_two_new_plans_the_name_decides_and_the_other_starts_when_there_
         ({"scene": "fead"}, "Did you mean feed?"),
         ({"score": "crt.score"}, 'there is no node "crt"'),
         ({"nodes": [{"name": "ctr", "after": ["ctr"]}]}, "cycle"),
-        ({"nodes": [{"name": "more"}]}, "needs exactly one of fetch, call and model"),
+        ({"nodes": [{"name": "more"}]}, "needs exactly one of fetch, call, model and select"),
         ({"nodes": DIN * 2}, 'node "ctr" appears twice'),
         ({"nodes": [{"name": "ctr", "model": {"bundle": "huge"}}]}, "would take 5.00Gi of memory"),
         ({"nodes": [{"name": "ctr", "model": {"bundle": "broken"}}]}, "did not load on pod shop-1: it is cut short"),

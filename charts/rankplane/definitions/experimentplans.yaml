@@ -473,6 +473,31 @@ spec:
                               description: The largest share of one pod's cores.
                           description: Limits for this node. Requests over them get the light model, or default scores.
                       description: Score the candidates.
+                    select:
+                      type: object
+                      properties:
+                        where:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: Keep the candidates for which this is neither 0 nor NaN. The others are left out of
+                            the response's order.
+                        by:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: What `top` ranks by, the highest first.
+                        top:
+                          type: integer
+                          minimum: 1
+                          description: Keep at most this many. Under overload it shrinks to the scene's truncateTo if that
+                            is less, or else by half.
+                      description: Filter the candidates, or keep the best, for the nodes that name this one in `candidates`.
+                    candidates:
+                      type: string
+                      pattern: ^[A-Za-z][A-Za-z0-9_]*$
+                      maxLength: 63
+                      description: A select node. This node sees only the candidates that it kept.
                     budget:
                       type: string
                       pattern: ^([0-9]+(\.[0-9]+)?(us|ms|s|m|h))+$
@@ -494,6 +519,30 @@ spec:
                 minLength: 1
                 maxLength: 1024
                 description: Replaces the scene's formula.
+              diversity:
+                type: array
+                maxItems: 8
+                items:
+                  type: object
+                  required:
+                  - field
+                  - max
+                  - window
+                  properties:
+                    field:
+                      description: A field with a value for each candidate, such as item.brand.
+                      type: string
+                      minLength: 1
+                      maxLength: 253
+                    max:
+                      description: The most candidates with one value in a window.
+                      type: integer
+                      minimum: 1
+                    window:
+                      description: How many places in a row.
+                      type: integer
+                      minimum: 2
+                description: Replaces the scene's rules. An empty list removes them.
               deadline:
                 type: string
                 pattern: ^([0-9]+(\.[0-9]+)?(us|ms|s|m|h))+$

@@ -63,7 +63,6 @@ spec:
             type: object
             required:
             - scenes
-            - items
             properties:
               scenes:
                 description: The graphs that requests can ask for. A change starts a gated rollout, with no pod restart.
@@ -472,6 +471,31 @@ spec:
                             - rule: '!has(self.tower) || !has(self.server)'
                               message: set tower or server
                             description: Score the candidates.
+                          select:
+                            type: object
+                            properties:
+                              where:
+                                type: string
+                                minLength: 1
+                                maxLength: 1024
+                                description: Keep the candidates for which this is neither 0 nor NaN. The others are left
+                                  out of the response's order.
+                              by:
+                                type: string
+                                minLength: 1
+                                maxLength: 1024
+                                description: What `top` ranks by, the highest first.
+                              top:
+                                type: integer
+                                minimum: 1
+                                description: Keep at most this many. Under overload it shrinks to the scene's truncateTo if
+                                  that is less, or else by half.
+                            description: Filter the candidates, or keep the best, for the nodes that name this one in `candidates`.
+                          candidates:
+                            type: string
+                            pattern: ^[A-Za-z][A-Za-z0-9_]*$
+                            maxLength: 63
+                            description: A select node. This node sees only the candidates that it kept.
                           budget:
                             type: string
                             pattern: ^([0-9]+(\.[0-9]+)?(us|ms|s|m|h))+$
@@ -503,12 +527,39 @@ spec:
                       maxLength: 1024
                       description: Arithmetic over <node>.<field>, candidate.<field>, item.<field> and request.<field>.
                     defaultScore:
-                      description: For unknown and truncated candidates, and the last resort under overload.
+                      description: For unknown, truncated and unselected candidates, and the last resort under overload.
                       type: number
                     truncateTo:
                       type: integer
                       minimum: 1
                       description: Under overload, score only this many candidates, the best by pre-rank score.
+                    diversity:
+                      description: Rules that move candidates down the response's order. They change no score.
+                      type: array
+                      maxItems: 8
+                      items:
+                        type: object
+                        required:
+                        - field
+                        - max
+                        - window
+                        properties:
+                          field:
+                            description: A field with a value for each candidate, such as item.brand.
+                            type: string
+                            minLength: 1
+                            maxLength: 253
+                          max:
+                            description: The most candidates with one value in a window.
+                            type: integer
+                            minimum: 1
+                          window:
+                            description: How many places in a row.
+                            type: integer
+                            minimum: 2
+                    scoreUnknownItems:
+                      description: Score ids that the item table lacks. The scene must then read no item field.
+                      type: boolean
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - name
@@ -677,7 +728,8 @@ spec:
                     type: number
                     minimum: 0
                     maximum: 1
-                description: The item table. A change is checked and swapped in place.
+                description: The item table. A change is checked and swapped in place. Without it, callers send each candidate's
+                  fields.
               featureVersions:
                 type: array
                 maxItems: 32

@@ -11,7 +11,7 @@ from rankplane.compiler.scenes.blueprint import Blueprint, Bundle
 from rankplane.compiler.scenes.prepare import check_versions, read_bundle
 from rankplane.contract.errors import InvalidError, UnavailableError, concerning
 from rankplane.contract.release import BundleRef, Release
-from rankplane.contract.sources import Table
+from rankplane.contract.sources import NO_ITEMS, Table
 from rankplane.stores.table import MappedTable, prepare_table
 from rankplane_operator.api.bundle import ModelBundleSpec
 from rankplane_operator.api.service import RankServiceSpec
@@ -43,7 +43,8 @@ class Contents:
 
     def read_table(self, table: Table) -> None:
         if _key(table) not in self._schemas:
-            self._approach(table.uri)
+            if table != NO_ITEMS:
+                self._approach(table.uri)
             self._schemas[_key(table)] = MappedTable(prepare_table(table, self._cache)).schema
 
     def check_release(self, spec: RankServiceSpec, release: Release) -> None:
@@ -58,7 +59,7 @@ class Contents:
                 check_versions(bundle.facts, spec.feature_versions)
         for scene in release.scenes:
             if bundles.keys() >= set(scene.bundle_names()):
-                Blueprint(release, scene, bundles, self._schemas.get(_key(spec.items)), schemas)
+                Blueprint(release, scene, bundles, self._schemas.get(_key(spec.item_table)), schemas)
 
     def _approach(self, uri: str) -> None:
         variables = _CREDENTIALS.get(uri.partition("://")[0], ())

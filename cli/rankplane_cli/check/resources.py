@@ -55,7 +55,7 @@ class _Check:
         """Whether it is sound enough to lay plans over."""
         spec, about = service.spec, self._findings.about
         with about(self._place(service, "spec.items")):
-            self._contents.read_table(spec.items)
+            self._contents.read_table(spec.item_table)
         for number, store in enumerate(spec.stores):
             if store.table:
                 with about(self._place(service, f"spec.stores[{number}].table")):

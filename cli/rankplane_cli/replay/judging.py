@@ -69,7 +69,7 @@ def _assignment(contenders: Contenders, epoch: int, shadow: float = 0, canary: f
         canary=canary,
         lease_seconds=_LEASE_SECONDS,
     )
-    items = spec.items.model_copy(update={"deltas": None})
+    items = spec.item_table.model_copy(update={"deltas": None})
     return Assignment(
         contract=1, epoch=epoch, items=items, stable=stable, candidate=trial, feature_versions=spec.feature_versions
     )

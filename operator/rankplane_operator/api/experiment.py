@@ -6,13 +6,13 @@ from pydantic import Field
 
 from rankplane.contract.assignment import Buckets
 from rankplane.contract.base import Duration, Model, Name, ObjectName
-from rankplane.contract.scenes import Formula, ModelNode, Node, Quota, Scene
+from rankplane.contract.scenes import Diversity, Formula, ModelNode, Node, Quota, Scene, Select
 from rankplane_operator.api.gates import ExperimentResults, Gates, Summary
 from rankplane_operator.api.meta import Label, Resource, Status, Time
 from rankplane_operator.api.service_status import Readings
 
 # Setting one field of such a set replaces whichever of them the scene had.
-_ALTERNATIVES = (("fetch", "call", "model"), ("bundle", "selector"), ("tower", "server"))
+_ALTERNATIVES = (("fetch", "call", "model", "select"), ("bundle", "selector"), ("tower", "server"))
 
 
 class ExperimentPlanSpec(Model):
@@ -26,6 +26,8 @@ class ExperimentPlanSpec(Model):
     """Each is added, or merged over the scene's node of that name, so an omitted bundle follows the control's."""
     score: Formula | None = None
     """Replaces the scene's formula."""
+    diversity: Diversity | None = None
+    """Replaces the scene's rules. An empty list removes them."""
     deadline: Duration | None = None
     """Replaces the scene's deadline."""
     quota: Quota = Quota()
@@ -39,7 +41,8 @@ class ExperimentPlanSpec(Model):
         nodes = {node.name: node for node in scene.nodes}
         for node in self.nodes:
             nodes[node.name] = _merged_node(nodes[node.name], node) if node.name in nodes else node
-        changes = {"score": self.score or scene.score, "deadline": self.deadline or scene.deadline}
+        changes: dict[str, Any] = {"score": self.score or scene.score, "deadline": self.deadline or scene.deadline}
+        changes["diversity"] = scene.diversity if self.diversity is None else self.diversity
         return scene.model_copy(update={"nodes": list(nodes.values()), **changes})
 
 
@@ -47,10 +50,12 @@ def _merged_node(base: Node, change: Node) -> Node:
     fields = _overrides(change)
     if base.model and change.model:
         fields["model"] = base.model.model_copy(update=_overrides(change.model))
+    if base.select and change.select:
+        fields["select"] = base.select.model_copy(update=_overrides(change.select))
     return base.model_copy(update=fields)
 
 
-def _overrides(change: Node | ModelNode) -> dict[str, Any]:
+def _overrides(change: Node | ModelNode | Select) -> dict[str, Any]:
     given = {name: value for name, value in change if value}
     replaced = {name: None for names in _ALTERNATIVES if given.keys() & names for name in names}
     return replaced | given

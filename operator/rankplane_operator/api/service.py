@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from rankplane.contract.base import Model, Text, Uri
 from rankplane.contract.scenes import Scene
-from rankplane.contract.sources import Dump, EmbeddingUpdates, Items, Store
+from rankplane.contract.sources import NO_ITEMS, Dump, EmbeddingUpdates, Items, Store
 from rankplane_operator.api.meta import Metadata, Resource
 from rankplane_operator.api.rollout import RolloutSpec
 from rankplane_operator.api.service_status import RankServiceStatus
@@ -43,8 +43,8 @@ class RankServiceSpec(Model):
     """The graphs that requests can ask for. A change starts a gated rollout, with no pod restart."""
     stores: Annotated[list[Store], Field(max_length=32)] = []
     """Where fetch nodes read. Those in use are part of the release, apart from their locations."""
-    items: Items
-    """The item table. A change is checked and swapped in place."""
+    items: Items | None = None
+    """The item table. A change is checked and swapped in place. Without it, callers send each candidate's fields."""
     feature_versions: Annotated[list[Text], Field(max_length=32)] | None = None
     """The feature versions that the upstream data provides. Unset accepts any."""
     embedding_updates: EmbeddingUpdates | None = None
@@ -87,6 +87,10 @@ class RankServiceSpec(Model):
     """Continuous profiling of the rankers. `{}` is enough."""
     pod_template: Passthrough | None = None
     """Merged over the rankers' pod template: affinity, volumes, a service account, sidecars."""
+
+    @property
+    def item_table(self) -> Items:
+        return self.items or NO_ITEMS
 
     def group_of(self, scene: str, experiment: str = "") -> str:
         """The group that loads a scene, or an experiment in it. The main one is named ""."""

@@ -1,4 +1,4 @@
-"""A scene as users declare it: a small graph of fetch, call and model nodes, and a score formula."""
+"""A scene as users declare it: a small graph of fetch, call, model and select nodes, and a score formula."""
 
 from itertools import pairwise
 from typing import Annotated, Self
@@ -122,6 +122,33 @@ class Call(Model):
     """Connect with TLS."""
 
 
+class Select(Model):
+    where: Formula | None = None
+    """Keep the candidates for which this is neither 0 nor NaN. The others are left out of the response's order."""
+    by: Formula | None = None
+    """What `top` ranks by, the highest first."""
+    top: Annotated[int, Field(ge=1)] | None = None
+    """Keep at most this many. Under overload it shrinks to the scene's truncateTo if that is less, or else by half."""
+
+
+class DiversityRule(Model):
+    field: Text
+    """A field with a value for each candidate, such as item.brand."""
+    max: Annotated[int, Field(ge=1)]
+    """The most candidates with one value in a window."""
+    window: Annotated[int, Field(ge=2)]
+    """How many places in a row."""
+
+    @model_validator(mode="after")
+    def _can_be_broken(self) -> Self:
+        if self.max >= self.window:
+            raise ValueError("max must be below window, or the rule would allow any order")
+        return self
+
+
+Diversity = Annotated[list[DiversityRule], Field(max_length=8)]
+
+
 class Node(Model):
     name: Identifier
     """Features and formulas read this node's results as <name>.<field>."""
@@ -131,6 +158,10 @@ class Node(Model):
     """Ask a feature service for fields."""
     model: ModelNode | None = None
     """Score the candidates."""
+    select: Select | None = None
+    """Filter the candidates, or keep the best, for the nodes that name this one in `candidates`."""
+    candidates: Identifier | None = None
+    """A select node. This node sees only the candidates that it kept."""
     budget: Duration | None = None
     """Makes a fetch or call soft: when it is late, its fields take their defaults."""
     after: Annotated[list[Identifier], Field(max_length=32)] = []
@@ -147,9 +178,13 @@ class Scene(Model):
     score: Formula | None = None
     """Arithmetic over <node>.<field>, candidate.<field>, item.<field> and request.<field>."""
     default_score: float = 0.0
-    """For unknown and truncated candidates, and the last resort under overload."""
+    """For unknown, truncated and unselected candidates, and the last resort under overload."""
     truncate_to: Annotated[int, Field(ge=1)] | None = None
     """Under overload, score only this many candidates, the best by pre-rank score."""
+    diversity: Diversity = []
+    """Rules that move candidates down the response's order. They change no score."""
+    score_unknown_items: bool = False
+    """Score ids that the item table lacks. The scene must then read no item field."""
 
     def models(self) -> dict[str, ModelNode]:
         return {node.name: node.model for node in self.nodes if node.model}

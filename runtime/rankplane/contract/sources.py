@@ -55,6 +55,10 @@ class Items(Table):
         return digest(self.wire())
 
 
+NO_ITEMS = Items(uri="none:", key="(none)", max_row_drop_percent=100)
+"""Stands for the table of a service that has none, in records and assignments. It has one row and no fields."""
+
+
 class Redis(Model):
     url: Annotated[Uri, Field(pattern=r"^rediss?://[^@]+$")]
     """redis://host:port or rediss://host:port, without credentials."""

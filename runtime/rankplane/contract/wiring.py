@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from rankplane.contract.errors import InvalidError, concerning, suggestion
 from rankplane.contract.formula import Formula
-from rankplane.contract.scenes import Node, Scene
+from rankplane.contract.scenes import Node, Scene, Select
 
 BUILT_IN_SOURCES = ("request", "candidate", "item")
 _KEY_PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|.", re.DOTALL)
@@ -36,11 +36,15 @@ def key_fields(template: str) -> list[str]:
 def check_scene(scene: Scene, stores: Collection[str], towers: Collection[str]) -> None:
     """Raises InvalidError at the first mistake."""
     names = [node.name for node in scene.nodes]
+    selects = [node.name for node in scene.nodes if node.select]
     try:
         for node in scene.nodes:
             if node.name in BUILT_IN_SOURCES or names.count(node.name) > 1:
                 raise InvalidError(f'the name "{node.name}" is taken. Rename the node.')
             _check_node(node, names, stores, towers)
+            if node.candidates:
+                _check_known(f'node "{node.name}" takes its candidates from', node.candidates, selects, "select nodes")
+        check_fields("diversity", [rule.field for rule in scene.diversity], names)
         if scene.score:
             check_fields("score", Formula(scene.score).names, names)
         elif not scene.models():
@@ -50,10 +54,21 @@ def check_scene(scene: Scene, stores: Collection[str], towers: Collection[str]) 
         raise InvalidError(f'scene "{scene.name}": {error}') from None
 
 
+def select_formulas(select: Select) -> dict[str, Formula]:
+    return {part: Formula(text) for part, text in (("where", select.where), ("by", select.by)) if text}
+
+
+def declared_fields(node: Node) -> set[str]:
+    """What a fetch's key or a select's formulas read."""
+    if node.select:
+        return {field for formula in select_formulas(node.select).values() for field in formula.names}
+    return set(key_fields(node.fetch.key)) if node.fetch else set()
+
+
 def declared_inputs(node: Node) -> set[str]:
     """The nodes that this one waits for, apart from those that its bundle's features read."""
-    read = {source_of(field) for field in key_fields(node.fetch.key)} if node.fetch else set()
-    return (read | set(node.after)) - set(BUILT_IN_SOURCES)
+    named = {*map(source_of, declared_fields(node)), *node.after, node.candidates or "candidate"}
+    return named - set(BUILT_IN_SOURCES)
 
 
 def check_fields(reader: str, fields: Iterable[str], nodes: Collection[str]) -> None:
@@ -76,8 +91,8 @@ def in_order(inputs: Mapping[str, Collection[str]]) -> list[str]:
 
 def _check_node(node: Node, names: Collection[str], stores: Collection[str], towers: Collection[str]) -> None:
     where = f'node "{node.name}"'
-    if sum(kind is not None for kind in (node.fetch, node.call, node.model)) != 1:
-        raise InvalidError(f"{where} needs exactly one of fetch, call and model")
+    if sum(kind is not None for kind in (node.fetch, node.call, node.model, node.select)) != 1:
+        raise InvalidError(f"{where} needs exactly one of fetch, call, model and select")
     for name in node.after:
         _check_known(f"{where} comes after", name, names, "nodes")
     if node.fetch:
@@ -85,6 +100,14 @@ def _check_node(node: Node, names: Collection[str], stores: Collection[str], tow
         with concerning(where):
             fields = key_fields(node.fetch.key)
         check_fields(f"the key of {where}", fields, names)
+    if select := node.select:
+        if (select.by is None) != (select.top is None) or not (select.where or select.by):
+            raise InvalidError(f"{where} needs where, or by with top, or all three")
+        if node.budget:
+            raise InvalidError(f"{where} is a select, so it cannot have a budget")
+        with concerning(where):
+            fields = sorted(declared_fields(node))
+        check_fields(where, fields, names)
     if model := node.model:
         if any(use and (use.bundle is None) == (use.selector is None) for use in (model, model.light)):
             raise InvalidError(f"{where} needs exactly one of bundle and selector for each model")

@@ -72,6 +72,9 @@ class Ranked(NamedTuple):
     coverage: list[Coverage]
     helped_seconds: float
     """The CPU time of shards on other workers."""
+    reached: Mapping[str, Array | None] = {}
+    """The positions of each prediction that was made for other candidates than the score, in another phase."""
+    order: list[int] | None = None
 
 
 @dataclass(slots=True, eq=False)

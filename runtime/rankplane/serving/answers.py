@@ -22,6 +22,7 @@ def answer_of(execution: Execution, release: str, scene: str, experiment: str, u
         total_seconds=ended - context.arrived,
         predictions={**ranked.predictions, "score": ranked.scores} if ranked else {},
         positions=ranked.positions if ranked else None,
+        reached=ranked.reached if ranked else {},
         coverage=ranked.coverage if ranked else (),
         nodes=nodes,
         late_nodes=list(execution.late),

@@ -7,23 +7,27 @@ from typing import Any
 import numpy as np
 from google.protobuf import json_format
 
+from rankplane.columns import Array
 from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.contract.ranker_pb2 import Provenance, RankResponse
-from rankplane.engine.context import Execution
-from rankplane.engine.steps.candidates import CANDIDATES, Candidates, as_list
+from rankplane.engine.context import Execution, Ranked
+from rankplane.engine.steps.candidates import as_list, overlap, positions_of
 from rankplane.engine.steps.predicting import Predicted
 from rankplane.telemetry.dump_format import DumpRecord
 
 
 def dump_records(execution: Execution, scene: CompiledScene, provenance: Provenance) -> Iterator[DumpRecord]:
-    """One for each model node."""
+    """One for each model node that was given candidates."""
     context, ranked, results, blueprint = execution.context, execution.ranked, execution.results, scene.blueprint
-    if ranked is None or not len(ranked.scores):
+    if ranked is None:
         return
     for node, main in blueprint.models.items():
-        candidates: Candidates = results[CANDIDATES]
         predicted: Predicted = results[node]
-        (model, started), rows = predicted.begun, candidates.rows
+        model, started = predicted.begun
+        candidates = results[model.reader.on]
+        if not len(rows := candidates.rows):
+            continue
+        positions = positions_of(candidates.positions, len(rows))
         use = blueprint.lights[node] if model.is_light else main
         once, by_row = model.reader.values(context, results), model.reader.columns(results)
         items = scene.resources.items.take(rows, use.plan.fields.get("item", []))
@@ -33,13 +37,23 @@ def dump_records(execution: Execution, scene: CompiledScene, provenance: Provena
             provenance=provenance,
             node=node,
             feature_version=use.bundle.features.version,
-            positions=np.arange(len(rows)) if candidates.positions is None else candidates.positions,
+            positions=positions,
             request_fields=_read(use.plan.fields, once),
             row_fields=_read(use.plan.fields, by_row),
             features=use.plan.named(model.predictor.inputs(started.features, rows, by_row)),
-            predictions={**ranked.predictions, "score": ranked.scores},
+            predictions=_predictions(ranked, positions),
             field_types=use.plan.field_types,
         )
+
+
+def _predictions(ranked: Ranked, positions: Array) -> dict[str, Array]:
+    """Masked for the candidates that did not reach the phase of a prediction."""
+    predictions = {**ranked.predictions, "score": ranked.scores}
+    for key, column in predictions.items():
+        among, places = overlap(ranked.reached.get(key, ranked.positions), positions)
+        predictions[key] = np.ma.masked_array(np.zeros(len(positions), np.float32), ~among)
+        predictions[key][among] = column[places]
+    return predictions
 
 
 def _read(fields: Mapping[str, Sequence[str]], sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -72,12 +86,18 @@ def explanation(execution: Execution, scene: CompiledScene, response: RankRespon
         }
         for record in dump_records(execution, scene, response.provenance)
     }
+    selects = {
+        node: {part: getattr(execution.results[node], part).tolist() for part in ("positions", "failed", "cut")}
+        for node in scene.blueprint.selects
+        if node in execution.results
+    }
     content = {
         "response": json_format.MessageToDict(response, always_print_fields_with_no_presence=True),
         "error": str(execution.error or ""),
         "late": execution.late,
         "stages": list(stages.values()),
         "models": models,
+        "selects": selects,
     }
     return {key: _as_json(value) for key, value in content.items()}
 

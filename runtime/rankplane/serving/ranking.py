@@ -171,7 +171,7 @@ class Ranking:
             len(arrival.request.item_ids) or len(arrival.request.item_keys),
             arrival.provenance(arrival.routes.stable.id),
         )
-        reply = default_reply(arrival.scene, count, provenance)
+        reply = default_reply(arrival.scene, count, provenance, top=arrival.request.top)
         answer = Answer(
             provenance.release, provenance.scene, provenance.experiment, arrival.user, count, provenance.degradation
         )

@@ -12,11 +12,14 @@ from rankplane.engine.context import Execution, Level, Ranked
 
 _WIRE_FLOAT = np.dtype("<f4")
 _LENGTH_DELIMITED = 2
-_SCORES, _PREDICTIONS, _PROVENANCE, _VALUES, _MAP_KEY, _MAP_VALUE = (
+_SHORT_VARINTS = np.array([n if n < 0x80 else n & 0x7F | 0x80 | n >> 7 << 8 for n in range(1 << 14)], "<u2")
+"""The numbers that take one byte or two."""
+_SCORES, _PREDICTIONS, _DEFAULTED, _PROVENANCE, _VALUES, _MAP_KEY, _MAP_VALUE = (
     bytes([number << 3 | _LENGTH_DELIMITED])
     for number in (
         RankResponse.SCORES_FIELD_NUMBER,
         RankResponse.PREDICTIONS_FIELD_NUMBER,
+        RankResponse.DEFAULTED_FIELD_NUMBER,
         RankResponse.PROVENANCE_FIELD_NUMBER,
         Numbers.VALUES_FIELD_NUMBER,
         1,
@@ -25,10 +28,12 @@ _SCORES, _PREDICTIONS, _PROVENANCE, _VALUES, _MAP_KEY, _MAP_VALUE = (
 )
 
 
-def default_reply(scene: Scene, candidates: int, provenance: Provenance, predictions: Iterable[str] = ()) -> bytes:
+def default_reply(
+    scene: Scene, candidates: int, provenance: Provenance, predictions: Iterable[str] = (), top: int = 0
+) -> bytes:
     provenance.degradation = Level.DEFAULT.value  # type: ignore[assignment]
     zeros = dict.fromkeys(predictions, np.zeros(candidates, np.float32))
-    defaulted = RankResponse(defaulted=range(candidates)).SerializeToString()
+    defaulted = RankResponse(defaulted=range(candidates), order=range(min(top, candidates))).SerializeToString()
     return _encoded(np.full(candidates, scene.default_score, np.float32), zeros, provenance) + defaulted
 
 
@@ -37,19 +42,21 @@ def reply_of(execution: Execution, scene: CompiledScene, provenance: Provenance)
     late = RankResponse(late_nodes=list(execution.late)).SerializeToString() if execution.late else b""
     ranked, count = execution.ranked, execution.context.candidates
     if ranked is None:
-        return default_reply(scene.spec, count, provenance, scene.prediction_keys) + late
+        return default_reply(scene.spec, count, provenance, scene.prediction_keys, execution.context.request.top) + late
+    if ranked.order:
+        late += RankResponse(order=ranked.order).SerializeToString()
     if ranked.degradation:
         provenance.degradation = ranked.degradation.value  # type: ignore[assignment]
     for node, bundle in ranked.bundles.items():
         provenance.bundles[node] = bundle
     finite = np.isfinite(ranked.scores)
-    if ranked.positions is None and 0 not in finite.tobytes():
+    if ranked.positions is None and not ranked.reached and 0 not in finite.tobytes():
         return _encoded(ranked.scores, ranked.predictions, provenance) + late
     return _with_defaults(ranked, count, finite, scene.spec.default_score, provenance) + late
 
 
 def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float, provenance: Provenance) -> bytes:
-    """A candidate whose score is not finite gets the default, as do unknown and truncated ones."""
+    """A candidate whose score is not finite gets the default, as do unknown, truncated and unselected ones."""
     scored = (np.arange(count) if ranked.positions is None else ranked.positions)[finite]
 
     def spread(column: Array, filler: float) -> Array:
@@ -57,11 +64,30 @@ def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float, pr
         whole[scored] = column[finite]
         return whole
 
-    predictions = {key: spread(column, 0) for key, column in ranked.predictions.items()}
+    def of_scored(column: Array, positions: Array | None) -> Array:
+        if positions is not None:
+            column, made = np.zeros(count, np.float32), column
+            column[positions] = made
+        whole = np.zeros(count, np.float32)
+        whole[scored] = column[scored]
+        return whole
+
+    predictions = {
+        key: of_scored(column, ranked.reached[key]) if key in ranked.reached else spread(column, 0)
+        for key, column in ranked.predictions.items()
+    }
     defaulted = np.ones(count, bool)
     defaulted[scored] = False
-    rest = RankResponse(defaulted=defaulted.nonzero()[0].tolist())
-    return _encoded(spread(ranked.scores, default), predictions, provenance) + rest.SerializeToString()
+    return _encoded(spread(ranked.scores, default), predictions, provenance) + _defaulted(defaulted)
+
+
+def _defaulted(mask: Array) -> bytes:
+    """After a select it is most of the candidates. Their positions' encodings come ready-made."""
+    rest = mask[len(_SHORT_VARINTS) :].nonzero()[0] + len(_SHORT_VARINTS) if len(mask) > len(_SHORT_VARINTS) else ()
+    chosen = _SHORT_VARINTS[: len(mask)][mask[: len(_SHORT_VARINTS)]]
+    single = np.count_nonzero(mask[:0x80])
+    head = _field(_DEFAULTED, chosen[:single].astype(np.uint8).tobytes() + chosen[single:].tobytes())
+    return head + RankResponse(defaulted=list(rest)).SerializeToString() if len(rest) else head
 
 
 def _encoded(scores: Array, predictions: Mapping[str, Array], provenance: Provenance) -> bytes:

@@ -51,10 +51,12 @@ class Shadows:
                 if light.missed_deadline:
                     return
                 side.error |= light.error is not None
-                predictions = light.ranked.predictions if light.ranked else {}
-                side.predictions = side.predictions | {
-                    f"{key}.light": scores for key, scores in predictions.items() if key.split(".")[0] in lights
-                }
+                if ranked := light.ranked:
+                    keys = {f"{key}.light": key for key in ranked.predictions if key.split(".")[0] in lights}
+                    side.predictions = side.predictions | {name: ranked.predictions[key] for name, key in keys.items()}
+                    # A light model in an earlier phase keeps other candidates.
+                    reached = {name: ranked.reached.get(key, ranked.positions) for name, key in keys.items()}
+                    side.reached = {**side.reached, **reached}
         self._record(answered, answer)
 
     async def _run(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rankplane import storage
 from rankplane.contract.errors import RankplaneError
 from rankplane.contract.report import TableLoad
-from rankplane.contract.sources import Table
+from rankplane.contract.sources import NO_ITEMS, Table
 from rankplane.pod.preparer import low_priority_thread
 from rankplane.stores.table import MappedTable
 from rankplane.stores.table_content import content_of, listing_of
@@ -79,6 +79,8 @@ class TableWatch:
 
 def _look(watched: _Watched) -> str:
     """The stored content, or nothing while it cannot be read or may still be changing."""
+    if watched.spec == NO_ITEMS:
+        return watched.content
     try:
         files = table_files(watched.spec.uri)
         before, listing = watched.last_listing, listing_of(files)

@@ -86,8 +86,8 @@ def _check(scene: CompiledScene, runs: Sequence[Execution], kind: str, strict: b
         full = [run for run in runs if run.context.level is Level.FULL]
         if full and all(node in run.late for run in full):
             raise UnavailableError(f'node "{node}" is waiting for its remote model: {full[-1].late[node]}')
-        scores = [run.results[node].fields["score"] for run in full if run.ranked and len(run.ranked.scores)]
-        if scores and not any(np.isfinite(each).any() for each in scores):
+        scores = [run.results[node].fields["score"] for run in full if run.ranked]
+        if any(map(len, scores)) and not any(np.isfinite(each).any() for each in scores):
             error = InvalidError(
                 f'bundle "{use.name}" gave only non-finite scores (NaN or infinity) on the {kind} warm-up requests. '
                 "Check its weights, that its ids fit their tables, and that float features that can be missing have a "

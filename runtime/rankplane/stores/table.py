@@ -17,7 +17,7 @@ from rankplane.columns import Array
 from rankplane.contract.base import Model
 from rankplane.contract.errors import InvalidError, UnavailableError, suggestion
 from rankplane.contract.pins import Pin
-from rankplane.contract.sources import Table
+from rankplane.contract.sources import NO_ITEMS, Table
 from rankplane.storage import File, shown
 from rankplane.stores.cells import cell_reader
 from rankplane.stores.column_files import ColumnWriter, map_column, map_file, prefault
@@ -53,6 +53,8 @@ def find_table(table: Table, cache: Cache, content: str = "") -> Path | None:
 
     Without `content` it is the copy of what is stored or, when that cannot be listed, the last copy of the same spec.
     """
+    if table == NO_ITEMS:
+        return cache.entry(_KIND, table.source, _write_stand_in)
     copies = [entry for entry in cache.entries(_KIND) if entry.name.startswith(table.source)]
     if content:
         copies = [entry for entry in copies if _content(entry) == content]
@@ -85,6 +87,15 @@ def prepare_table(table: Table, cache: Cache, content: str = "", or_stored: bool
             "earlier content. Put that back, or change the table's version."
         )
     return path
+
+
+def _write_stand_in(folder: Path) -> None:
+    import pyarrow.parquet as pq
+
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        file = f"{scratch}/none.parquet"
+        pq.write_table(pa.table({NO_ITEMS.key: [0]}), file)
+        _convert(ParquetSource(NO_ITEMS.uri, table_files(file), Path(scratch)), NO_ITEMS.key, folder, "", "none")
 
 
 def _require_unchanged(table: Table, files: Sequence[File]) -> None:

@@ -45,6 +45,8 @@ class Answer:
     shadow `<node>.<output>.light`. A node's outputs are in the model's order, so the first is its score."""
     positions: Array | None = None
     """Where the scored candidates stand in the request. None when they are all of them, in order."""
+    reached: Mapping[str, Array | None] = field(default_factory=dict)
+    """The same for each prediction that was made for other candidates, in another phase."""
     declared_kinds: Mapping[str, OutputKind] = field(default_factory=dict)
     """What model.yaml says of the predictions."""
     coverage: Sequence[Coverage] = ()

@@ -33,9 +33,8 @@ class _Waiting:
     counts: PairCounts
     cell: int
     served_at_unix_ms: int
-    positions: Array | None
-    outputs: dict[str, Array]
-    """[2, candidates]. Each leaves when it is joined, so a repeat finds nothing."""
+    outputs: dict[str, tuple[Array | None, Array]]
+    """Positions, and [2, candidates] predictions. Each leaves when it is joined, so a repeat finds nothing."""
     aliases: Mapping[str, str]
     size: int
 
@@ -56,19 +55,18 @@ class FeedbackJoiner:
             counts.count(cell, kind.NO_REQUEST_ID)
         if not (stable.request_id and names) or key in self._waiting:
             return
-        rows = len(common[names[0]][0])
-        size = _REQUEST_BYTES + len(names) * (_ARRAY_BYTES + 8 * rows) + (0 if pair.positions is None else 4 * rows)
-        if not rows:
+        outputs = _outputs(pair, {name: common[name] for name in names})
+        arrays = {id(array): array.nbytes for output in outputs.values() for array in output if array is not None}
+        size = _REQUEST_BYTES + len(outputs) * _ARRAY_BYTES + sum(arrays.values())
+        if not outputs:
             return
         if not self._make_room(size):
             counts.count(cell, kind.NO_ROOM)
             return
         score = stable.predictions["score"].tobytes() if "score" in stable.predictions else None
         as_score = next((name for name in names if stable.predictions[name].tobytes() == score), "")
-        outputs = {name: np.array(common[name], np.float32) for name in names}
-        positions = None if pair.positions is None else pair.positions.astype(np.int32)
         aliases = _aliases(tuple(stable.predictions), as_score)
-        self._waiting[key] = _Waiting(counts, cell, stable.served_at_unix_ms, positions, outputs, aliases, size)
+        self._waiting[key] = _Waiting(counts, cell, stable.served_at_unix_ms, outputs, aliases, size)
         self._room -= size
         counts.count(cell, kind.KEPT)
         for early in self._take_early(key):
@@ -90,7 +88,7 @@ class FeedbackJoiner:
         if not outcome.positions:
             waiting.counts.count(waiting.cell, kind.NO_POSITIONS)
             return
-        _add_losses(waiting, name, waiting.outputs.pop(name), outcome)
+        _add_losses(waiting, name, *waiting.outputs.pop(name), outcome)
         if not waiting.outputs:
             self._room += self._waiting.pop(key).size
 
@@ -116,6 +114,23 @@ class FeedbackJoiner:
         return outcomes
 
 
+def _outputs(pair: ShadowPair, common: Mapping[str, Columns]) -> dict[str, tuple[Array | None, Array]]:
+    """Of an earlier phase, only what the caller was told is kept: the rest of its predictions were sent as 0."""
+    outputs: dict[str, tuple[Array | None, Array]] = {}
+    compact: dict[int, Array] = {}
+    for name, columns in common.items():
+        both, positions = np.array(columns, np.float32), pair.shared[name].positions
+        if name in pair.stable.reached and pair.stable.positions is not None:
+            positions = np.arange(both.shape[1]) if positions is None else positions
+            told = np.isin(positions, pair.stable.positions)
+            both, positions = both[:, told], positions[told].astype(np.int32)
+        elif positions is not None:
+            positions = compact.setdefault(id(positions), positions.astype(np.int32))
+        if both.size:
+            outputs[name] = positions, both
+    return outputs
+
+
 def _key(outcome: Outcome) -> int:
     """A caller's retry repeats the request id, and the time tells which of the answers was shown."""
     provenance = outcome.provenance
@@ -128,10 +143,10 @@ def _aliases(predictions: tuple[str, ...], as_score: str) -> dict[str, str]:
     return {alias: name for alias, name in aliases.items() if alias == "score" or alias not in predictions}
 
 
-def _add_losses(waiting: _Waiting, name: str, both: Array, outcome: Outcome) -> None:
+def _add_losses(waiting: _Waiting, name: str, positions: Array | None, both: Array, outcome: Outcome) -> None:
     """A candidate that either release left unscored is left out."""
     shown = np.asarray(outcome.positions, np.int64)
-    scored = np.arange(both.shape[1]) if waiting.positions is None else waiting.positions
+    scored = np.arange(both.shape[1]) if positions is None else positions
     rows = np.minimum(scored.searchsorted(shown), len(scored) - 1)
     known = scored[rows] == shown
     (old, new), predicted = both[:, rows[known]], np.asarray(outcome.predicted, np.float32)[known]

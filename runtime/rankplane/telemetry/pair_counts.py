@@ -130,8 +130,8 @@ def _compare(pair: ShadowPair, name: str, old: Array, new: Array) -> _Order:
 
 def _top_overlap(pair: ShadowPair, name: str, old: Places, new: Places) -> float | None:
     """Each release's top is of all that it scored, so that a candidate which the other one cut counts as missing."""
-    tops = []
-    for places, answer, rows in ((old, pair.stable, pair.in_stable), (new, pair.candidate, pair.in_candidate)):
+    tops, shared = [], pair.shared[name]
+    for places, answer, rows in ((old, pair.stable, shared.in_stable), (new, pair.candidate, shared.in_candidate)):
         scores = answer.predictions[name]
         if len(scores) <= TOP:
             return None

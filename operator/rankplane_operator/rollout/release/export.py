@@ -3,6 +3,7 @@
 from typing import Any
 
 from rankplane.contract.errors import InvalidError
+from rankplane.contract.sources import NO_ITEMS
 from rankplane_operator.api.meta import API_VERSION
 from rankplane_operator.api.service import RankService
 from rankplane_operator.api.shape import TowerSpec
@@ -29,7 +30,7 @@ def export(service: RankService, record: Record | None) -> list[dict[str, Any]]:
             "stores": list(stores.values()),
             "towers": list(towers.values()),
             "groups": groups,
-            "items": record.items,
+            "items": None if record.items == NO_ITEMS else record.items,
             "feature_versions": _feature_versions(spec.feature_versions, record.stable),
         }
     )

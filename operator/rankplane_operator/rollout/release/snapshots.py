@@ -1,7 +1,7 @@
 """A new item snapshot is swapped in a few pods at a time. If one pod refuses it, all keep the old one."""
 
 from rankplane.contract.report import SnapshotLoad
-from rankplane.contract.sources import Items
+from rankplane.contract.sources import NO_ITEMS, Items
 from rankplane_operator.api.meta import clipped
 from rankplane_operator.rollout.release.pins import loaded_pin, stored_contents
 from rankplane_operator.rollout.state.deadlines import missed_limit, placed
@@ -15,7 +15,7 @@ from rankplane_operator.rollout.state.record import SnapshotChange
 
 def change_snapshot(state: ReconcileState) -> tuple[ReconcileState, PhaseReason | None]:
     """Also gives why the spec's snapshot is not the one that serves."""
-    items, content = state.spec.items, _new_content(state)
+    items, content = state.spec.item_table, _new_content(state)
     if (items == state.record.items and not content) or state.record.stable is None:
         return state.with_record(items=items, snapshot=None), None
     name = f"{'The overwritten snapshot' if content else 'Snapshot'} {_name(items)}"
@@ -33,13 +33,13 @@ def change_snapshot(state: ReconcileState) -> tuple[ReconcileState, PhaseReason 
 
 def retry_snapshot(state: ReconcileState) -> ReconcileState:
     attempt = state.record.snapshot_attempt + 1
-    change = SnapshotChange(items=state.spec.items, content=_new_content(state))
+    change = SnapshotChange(items=state.spec.item_table, content=_new_content(state))
     return state.with_record(snapshot=change, snapshot_attempt=attempt)
 
 
 def _new_content(state: ReconcileState) -> str:
     """What has overwritten the spec's table since it was pinned, if anything has."""
-    items, change = state.spec.items, state.record.snapshot
+    items, change = state.spec.item_table, state.record.snapshot
     known = change.content if change and change.items == items else ""
     pin, seen = state.record.pins.get(items.source), stored_contents(state, items.source)
     if pin is None or not seen or known in seen:
@@ -111,4 +111,6 @@ def _time_out(
 
 def _name(items: Items) -> str:
     """A URI's query may be a signature."""
+    if items == NO_ITEMS:
+        return "(no item table)"
     return items.uri.partition("?")[0] + (f" (version {items.version})" if items.version else "")

@@ -95,7 +95,7 @@ def secrets_in_use(spec: RankServiceSpec, record: Record | None) -> frozenset[st
     """Every Secret that the spec's or a live release's stores, streams and targets name, and so must be mounted."""
     live = list(live_releases(record)) if record else []
     stores = [*spec.stores, *(store for release in live for store in release.stores)]
-    streams = [spec.items.deltas, record.items.deltas if record else None, spec.embedding_updates, spec.dump]
+    streams = [spec.item_table.deltas, record.items.deltas if record else None, spec.embedding_updates, spec.dump]
     scenes = [*spec.scenes, *(scene for release in live for scene in release.scenes)]
     users = [
         *(store.redis for store in stores),

@@ -116,4 +116,4 @@ def _first_record(observed: Observed) -> Record:
     """Pods may have outlived an earlier record. Its attempts are not used again, nor are its annotations obeyed."""
     loads = (load for pod in observed.pods if pod.report for load in (*pod.report.releases, *pod.report.experiments))
     attempt = max((load.attempt for load in loads), default=0)
-    return Record(format=FORMAT, epoch=0, items=observed.service.spec.items, attempt=attempt)
+    return Record(format=FORMAT, epoch=0, items=observed.service.spec.item_table, attempt=attempt)

@@ -15,13 +15,23 @@ from rankplane.columns import Scope
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
 from rankplane.compiler.features.plan import FeaturePlan, Source, compile_plan
 from rankplane.compiler.scenes.formulas import compile_formula
+from rankplane.compiler.scenes.phases import Phases
 from rankplane.contract.base import digest
 from rankplane.contract.errors import InvalidError, concerning, suggestion
 from rankplane.contract.formula import Formula
 from rankplane.contract.release import Release
 from rankplane.contract.report import BundleFacts
 from rankplane.contract.scenes import CalibratedBundle, ModelNode, Node, Scene
-from rankplane.contract.wiring import check_fields, check_scene, declared_inputs, in_order, key_fields, source_of
+from rankplane.contract.sources import NO_ITEMS
+from rankplane.contract.wiring import (
+    check_fields,
+    check_scene,
+    declared_fields,
+    declared_inputs,
+    in_order,
+    select_formulas,
+    source_of,
+)
 from rankplane.engine.models.signature import Signature
 
 
@@ -77,8 +87,15 @@ class Blueprint:
         self.models: dict[str, ModelUse] = {}
         self.lights: dict[str, ModelUse] = {}
         self.formula = Formula(scene.score or f"{list(scene.models())[-1]}.score")
+        self.selects = {node.name: select_formulas(node.select) for node in scene.nodes if node.select}
+        self.formulas = [self.formula, *(each for parts in self.selects.values() for each in parts.values())]
+        has_items = item_schema is None or NO_ITEMS.key not in item_schema.names
+        self.scores_any_id = scene.score_unknown_items or not has_items
         with concerning(f'scene "{scene.name}"'):
             self.reads = {node.name: self._fields_read(node) for node in scene.nodes}
+            if self.scores_any_id and (read := self.fields("item")):
+                cause = "scoreUnknownItems is set. Remove that" if has_items else "there is no table. Set spec.items"
+                raise InvalidError(f"it reads item.{read[0]}, but {cause}, or send it and read candidate.{read[0]}.")
             self.inputs = {
                 name: declared_inputs(node) | ({source_of(field) for field in self.reads[name]} & self._nodes.keys())
                 for name, node in self._nodes.items()
@@ -87,9 +104,10 @@ class Blueprint:
             for node in self.order:
                 with concerning(f'node "{node.name}"'):
                     self.sources[node.name] = self._add(node)
-            self._check_columns("score", self.formula.names)
-            self._check_columns("score", self.formula.numbers, numeric=True)
-        self.score = compile_formula(self.formula, self.sources, self.models)
+            self._check_formula("score", self.formula)
+            self._check_diversity()
+        self.phases = Phases(self.order, self.reads, scene.truncate_to)
+        self.programs = {each: compile_formula(each, self.sources, self.models) for each in self.formulas}
 
     @property
     def uses(self) -> list[ModelUse]:
@@ -98,12 +116,11 @@ class Blueprint:
     def fields(self, source: str) -> list[str]:
         """All that the scene reads of one source."""
         read = {*self.formula.names, *(field for fields in self.reads.values() for field in fields)}
+        read |= {rule.field for rule in self.scene.diversity}
         return sorted(field.partition(".")[2] for field in read if source_of(field) == source)
 
     def _fields_read(self, node: Node) -> set[str]:
-        if node.fetch:
-            return set(key_fields(node.fetch.key))
-        fields: set[str] = set()
+        fields = declared_fields(node)
         for use in (node.model, node.model.light) if node.model else ():
             if use and use.bundle:
                 with concerning(f'node "{node.name}": bundle "{use.bundle}"', use.bundle):
@@ -116,6 +133,10 @@ class Blueprint:
             return self._add_model(node.name, node.model)
         if node.call:
             return Source(Scope.CANDIDATE if node.call.per_candidate else Scope.REQUEST)
+        if node.select:
+            for part, formula in self.selects[node.name].items():
+                self._check_formula(part, formula)
+            return Source(Scope.CANDIDATE, pa.schema([]))
         assert node.fetch
         self._check_columns("its key", self.reads[node.name])
         once = all(self.sources[source_of(field)].scope is Scope.REQUEST for field in self.reads[node.name])
@@ -160,6 +181,19 @@ class Blueprint:
                 plan = compile_plan(bundle.features, bundle.signature.inputs, sources)
             self._plans[key] = plan.guard_ids(bundle.features, bundle.signature)
         return ModelUse(node, use.bundle, bundle, plan, key, local)
+
+    def _check_formula(self, reader: str, formula: Formula) -> None:
+        self._check_columns(reader, formula.names)
+        self._check_columns(reader, formula.numbers, numeric=True)
+
+    def _check_diversity(self) -> None:
+        for field in (rule.field for rule in self.scene.diversity):
+            self._check_columns("diversity", [field])
+            source = self.sources[source_of(field)]
+            if source.scope is Scope.REQUEST:
+                raise InvalidError(f"diversity reads {field}, which is the same for every candidate")
+            if source.schema and pa.types.is_nested(source.schema.field(field.partition(".")[2]).type):
+                raise InvalidError(f"diversity reads {field}, which holds several values for a candidate, not one")
 
     def _check_columns(self, reader: str, fields: Iterable[str], numeric: bool = False) -> None:
         for field in fields:

@@ -87,8 +87,8 @@ def prepare_release(job: Job) -> Prepared:
                 if use.local:
                     prepared.models[use.key] = _prepare_model(use, Trials(blueprint, items, tables), cache)
                 precomputer.add(use, LocalModel(prepared.models[use.key]) if use.local else None)
-    for blueprint in blueprints:
-        precomputer.store(blueprint.score.operands)
+    for program in (program for blueprint in blueprints for program in blueprint.programs.values()):
+        precomputer.store(program.operands)
     return prepared
 
 

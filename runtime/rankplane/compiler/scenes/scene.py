@@ -7,18 +7,21 @@ from typing import Protocol
 from rankplane.columns import Scope
 from rankplane.compiler.scenes.blueprint import Blueprint, ModelUse
 from rankplane.compiler.scenes.formulas import compile_calibration
+from rankplane.compiler.scenes.phases import Phase
 from rankplane.compiler.scenes.staging import schedule_of
 from rankplane.contract.base import seconds
 from rankplane.contract.errors import RequestError, suggestion
+from rankplane.contract.formula import Formula
 from rankplane.contract.scenes import CalibratedBundle, Call, ModelNode, Node
 from rankplane.contract.sources import Store
 from rankplane.engine.admission.costs import Costs
 from rankplane.engine.models.remote import RemoteModel
 from rankplane.engine.predictor import Predictor
-from rankplane.engine.schedule import Schedule, ScheduledScene, Step
-from rankplane.engine.steps.candidates import FindCandidates, SourceReader
+from rankplane.engine.schedule import RANKED, Schedule, ScheduledScene, Step
+from rankplane.engine.steps.candidates import FindCandidates, SourceReader, TakeCandidates
 from rankplane.engine.steps.fetching import CandidateKeys, RedisFetch, RequestKey, ServiceCall, TableFetch
 from rankplane.engine.steps.keys import KeyTemplate
+from rankplane.engine.steps.ordering import Ordering, RuleField
 from rankplane.engine.steps.predicting import (
     BoundModel,
     ModelCandidates,
@@ -27,7 +30,8 @@ from rankplane.engine.steps.predicting import (
     RemoteInputs,
     UserEmbedding,
 )
-from rankplane.engine.steps.scoring import BoundFormula, Score
+from rankplane.engine.steps.scoring import BoundFormula, ModelOutput, PhasedScore, Score
+from rankplane.engine.steps.selecting import Evaluate, JoinSelections, SelectCandidates
 from rankplane.engine.workers import Workers
 from rankplane.stores.feature_service import FeatureService
 from rankplane.stores.items import ItemTable
@@ -63,7 +67,8 @@ class CompiledScene(ScheduledScene):
         self.blueprint, self.resources, self.spec = blueprint, resources, blueprint.scene
         quotas = {node: model.quota for node, model in self.spec.models().items() if model.quota}
         schedule = _Builder(blueprint, resources).ranking()
-        super().__init__(self.spec.name, schedule, Costs(self.spec.truncate_to), quotas, set(blueprint.lights))
+        costs = Costs(self.spec.truncate_to, blueprint.phases.last_sizes)
+        super().__init__(self.spec.name, schedule, costs, quotas, set(blueprint.lights))
         self.deadline = seconds(self.spec.deadline) if self.spec.deadline else None
         self.calls_out = bool(self.spec.remotes()) or any(not use.local for use in blueprint.uses)
         self.prediction_keys = [
@@ -98,23 +103,19 @@ class CompiledScene(ScheduledScene):
 
 class _Builder:
     def __init__(self, blueprint: Blueprint, resources: Resources) -> None:
-        self._blueprint, self._resources = blueprint, resources
+        self._blueprint, self._resources, self._phases = blueprint, resources, blueprint.phases
         self._needs: dict[Step, set[Step]] = {}
         self._ends: dict[str, Step] = {}
-        """The step that gives a source's fields."""
+        """The step that gives a source's fields, or a phase's candidates."""
 
     def ranking(self) -> Schedule:
         blueprint, items = self._blueprint, self._resources.items
-        find = FindCandidates(items, blueprint.scene.truncate_to, blueprint.fields("candidate"))
+        finder = TakeCandidates if blueprint.scores_any_id else FindCandidates
+        find = finder(items, blueprint.scene.truncate_to, self._phases.truncates_from, blueprint.fields("candidate"))
         self._ends["candidate"] = self._add(find, set())
         for node in blueprint.order:
             self._add_node(node)
-        node_name, _, output = str(blueprint.formula.tree).partition(".")
-        formula: BoundFormula | tuple[str, str] = node_name, output
-        if not (isinstance(blueprint.formula.tree, str) and node_name in blueprint.models):
-            formula = BoundFormula(blueprint.score, reader_of(blueprint, blueprint.formula.names), items)
-        outputs = {node: use.bundle.signature.outputs for node, use in blueprint.models.items()}
-        self._add(Score(formula, outputs), set(self._ends.values()))
+        self._add(self._score(), set(self._ends.values()))
         return schedule_of(self._needs)
 
     def embedding(self, use: ModelUse) -> Schedule:
@@ -126,18 +127,51 @@ class _Builder:
         for node in self._blueprint.order:
             if node.name in wanted and self._is_once(node.name):
                 self._add_node(node)
-        predictor, reader = self._resources.predictors[use.key], reader_of(self._blueprint, use.plan.field_types)
+        predictor, reader = self._resources.predictors[use.key], self._reader(use.plan.field_types, use.node)
         self._add(UserEmbedding(use.node, predictor, reader), set(self._ends.values()))
         return schedule_of(self._needs)
 
+    def _score(self) -> Score:
+        blueprint, phase = self._blueprint, self._phases.of_fields(self._blueprint.formula.names)
+        outputs = {node: use.bundle.signature.outputs for node, use in blueprint.models.items()}
+        latest_first = sorted(blueprint.selects, key=lambda select: len(self._phases.of_node[select]))[::-1]
+        read = (rule.field.partition(".") for rule in blueprint.scene.diversity)
+        fields = [RuleField(source, name, self._on(source)) for source, _, name in read]
+        ordering = Ordering(latest_first, blueprint.scene.diversity, fields, self._resources.items)
+        formula = self._formula(blueprint.formula, phase)
+        if not blueprint.selects:
+            return Score(formula, outputs, ordering)
+        on = {node: self._on(node) for node in outputs} | {RANKED: self._add_phase(phase)}
+        return PhasedScore(formula, outputs, ordering, on, latest_first)
+
+    def _formula(self, formula: Formula, phase: Phase) -> Evaluate:
+        node, _, output = str(formula.tree).partition(".")
+        if isinstance(formula.tree, str) and node in self._blueprint.models and self._phases.of_node[node] == phase:
+            return ModelOutput(node, output)
+        reader = self._reader_in(phase, formula.names)
+        return BoundFormula(self._blueprint.programs[formula], reader, self._resources.items)
+
+    def _add_phase(self, phase: Phase) -> str:
+        """Returns the name of its candidates. Only a phase that joins branches needs a step of its own."""
+        on = self._phases.output(phase)
+        if on not in self._ends:
+            selects = self._phases.narrowest(phase)
+            self._ends[on] = self._add(JoinSelections(on, selects), {self._ends[select] for select in selects})
+        return on
+
     def _add_node(self, node: Node) -> None:
-        once = self._is_once(node.name)
-        sources = self._blueprint.inputs[node.name] | (set() if once else {"candidate"})
+        phase = self._phases.of_node[node.name]
+        on = None if self._is_once(node.name) else self._add_phase(phase)
+        sources = self._blueprint.inputs[node.name] | ({on} if on else set())
         inputs = {self._ends[name] for name in sources if name in self._ends}
         if node.model:
             end = self._add_model(node, node.model, inputs)
         elif node.call:
-            end = self._add(ServiceCall(node, not once, self._resources.remotes.service(node.call)), inputs)
+            end = self._add(ServiceCall(node, on, self._resources.remotes.service(node.call)), inputs)
+        elif node.select:
+            parts = {part: self._formula(each, phase) for part, each in self._blueprint.selects[node.name].items()}
+            where, by, tops = parts.get("where"), parts.get("by"), self._phases.tops(node.name)
+            end = self._add(SelectCandidates(node.name, self._on(node.name), where, by, tops), inputs)
         else:
             end = self._add_fetch(node, inputs)
         self._ends[node.name] = end
@@ -145,7 +179,7 @@ class _Builder:
     def _add_fetch(self, node: Node, inputs: set[Step]) -> Step:
         assert node.fetch
         blueprint, resources, fields = self._blueprint, self._resources, self._blueprint.fields(node.name)
-        template, reader = KeyTemplate(node.fetch.key), reader_of(blueprint, blueprint.reads[node.name])
+        template, reader = KeyTemplate(node.fetch.key), self._reader(blueprint.reads[node.name], node.name)
         key: RequestKey | CandidateKeys = RequestKey(template, reader)
         if not self._is_once(node.name):
             key = CandidateKeys(node.name, template, reader, resources.items)
@@ -168,7 +202,7 @@ class _Builder:
         return self._add(ModelCandidates(request, call, use.bundle.signature.outputs, self._resources.workers), inputs)
 
     def _bound(self, use: ModelUse, settings: CalibratedBundle, is_light: bool) -> BoundModel:
-        outputs, reader = use.bundle.signature.outputs, reader_of(self._blueprint, use.plan.field_types)
+        outputs, reader = use.bundle.signature.outputs, self._reader(use.plan.field_types, use.node)
         calibration = compile_calibration(settings, outputs)
         return BoundModel(use.name, self._resources.predictors[use.key], reader, outputs, calibration, is_light)
 
@@ -177,11 +211,19 @@ class _Builder:
         return step
 
     def _is_once(self, source: str) -> bool:
-        return self._blueprint.sources[source].scope is Scope.REQUEST
+        return source in self._blueprint.sources and self._blueprint.sources[source].scope is Scope.REQUEST
 
+    def _on(self, source: str) -> str:
+        """The name of the candidates that it runs on."""
+        return self._phases.output(self._phases.of_node.get(source, Phase()))
 
-def reader_of(blueprint: Blueprint, fields: Iterable[str]) -> SourceReader:
-    by_scope: dict[Scope, dict[str, list[str]]] = {scope: {} for scope in Scope}
-    for source, _, name in (field.partition(".") for field in sorted(fields)):
-        by_scope[blueprint.sources[source].scope].setdefault(source, []).append(name)
-    return SourceReader(by_scope[Scope.REQUEST], list(by_scope[Scope.CANDIDATE]))
+    def _reader(self, fields: Iterable[str], node: str) -> SourceReader:
+        return self._reader_in(self._phases.of_node[node], fields)
+
+    def _reader_in(self, phase: Phase, fields: Iterable[str]) -> SourceReader:
+        by_scope: dict[Scope, dict[str, list[str]]] = {scope: {} for scope in Scope}
+        for source, _, name in (field.partition(".") for field in sorted(fields)):
+            by_scope[self._blueprint.sources[source].scope].setdefault(source, []).append(name)
+        on, by_row = self._phases.output(phase), by_scope[Scope.CANDIDATE]
+        earlier = [(source, self._on(source), names) for source, names in by_row.items() if self._on(source) != on]
+        return SourceReader(by_scope[Scope.REQUEST], [each for each in by_row if self._on(each) == on], on, earlier)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankplane.bundles.warmup import read_warmup
-from rankplane.columns import Sample, Scope
+from rankplane.columns import Array, Sample, Scope
 from rankplane.compiler.scenes.blueprint import Blueprint, ModelUse
 from rankplane.contract.errors import RequestError, concerning
 from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.contract.sources import NO_ITEMS
 from rankplane.contract.values import python_values, wire_value
 from rankplane.engine.predictor import Predictor
 from rankplane.engine.request import check_request, request_values
@@ -63,7 +64,7 @@ class Trials:
 
     def _sample(self, predictor: Predictor, trial: Trial) -> Sample:
         blueprint, request = self._blueprint, trial.request
-        rows = self._items.find(request.item_ids[:] or request.item_keys[:])
+        rows = self._rows(request)
         known = np.flatnonzero(rows >= 0).tolist()
         values = {**trial.stand_ins, "request": request_values(request, blueprint.fields("request"))}
         values["candidate"] = python_values(request.candidate_fields)
@@ -87,6 +88,8 @@ class Trials:
 
     def _made_up(self) -> Iterator[RankRequest]:
         keys = self._items.table.sample_keys(_MADE_UP_REQUESTS * _MADE_UP_CANDIDATES)
+        if self._items.table.key == NO_ITEMS.key:
+            keys = list(range(_MADE_UP_CANDIDATES))
         users = self._real_users() or ["warmup"]
         for number in range(_MADE_UP_REQUESTS):
             request = RankRequest(user_id=users[number % len(users)])
@@ -106,8 +109,13 @@ class Trials:
             check_request(request)
         except RequestError:
             return False
+        return bool((self._rows(request) >= 0).any())
+
+    def _rows(self, request: RankRequest) -> Array:
+        if self._blueprint.scores_any_id:
+            return np.zeros(len(request.item_ids) or len(request.item_keys), np.int64)
         keys = request.item_keys[:] if self._items.table.has_text_keys else request.item_ids[:]
-        return bool(keys) and bool((self._items.find(keys) >= 0).any())
+        return self._items.find(keys) if keys else np.empty(0, np.int64)
 
     def _completed(self, given: RankRequest, seed: int) -> Trial:
         request = RankRequest()
@@ -125,10 +133,13 @@ class Trials:
         for use in self._blueprint.uses:
             for source, fields in use.plan.example_values(rows, seed).items():
                 examples.setdefault(source, {}).update(fields)
-        for source, _, name in (field.partition(".") for field in self._blueprint.formula.numbers):
+        for source, _, name in (field.partition(".") for each in self._blueprint.formulas for field in each.numbers):
             one = 1 if source == "request" else [1] * rows
             if source in ("request", "candidate") and not _is_numeric(examples[source].get(name)):
                 examples[source][name] = one
+        for source, _, name in (rule.field.partition(".") for rule in self._blueprint.scene.diversity):
+            if source == "candidate":
+                examples[source].setdefault(name, list(range(rows)))
         examples.pop("item", None)
         return examples
 

@@ -2,12 +2,15 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 from rankplane.engine.context import Level
 
 _REMEMBERED = 15
 # The work that a request needs whatever its size is about that of this many candidates.
 _OVERHEAD_CANDIDATES = 50
+# A candidate of the last phase is taken to cost as much as this many of the first.
+_LAST_PHASE_WEIGHT = 10
 _STALE_SECONDS = 1.0
 # A request is outsized if it is this many times the usual one, unless it is known to be quick all the same.
 _OUTSIZED_TIMES, _QUICK_SECONDS = 8, 0.005
@@ -16,8 +19,9 @@ _OUTSIZED_TIMES, _QUICK_SECONDS = 8, 0.005
 class Costs:
     """The loop writes and workers read, without a lock."""
 
-    def __init__(self, truncate_to: int | None) -> None:
-        self._truncate_to = truncate_to
+    def __init__(self, truncate_to: int | None, last_phase: Sequence[int] = ()) -> None:
+        """`last_phase` has its most candidates at each level, if the scene has phases."""
+        self._truncate_to, self._last_phase = truncate_to, last_phase
         self._recent: list[deque[float]] = [deque(maxlen=_REMEMBERED) for _ in Level]
         self._medians = [0.0 for _ in Level]
         self._measured = [0.0 for _ in Level]
@@ -43,6 +47,9 @@ class Costs:
         self._medians[level], self._measured[level] = sorted(recent)[(len(recent) - 1) // 2], now
 
     def _weight(self, level: Level, candidates: int) -> int:
-        if level and self._truncate_to:
+        if self._last_phase:
+            first = min(candidates, self._truncate_to or candidates) if level >= Level.LIGHT else candidates
+            candidates = first // _LAST_PHASE_WEIGHT + min(first, self._last_phase[level])
+        elif level and self._truncate_to:
             candidates = min(candidates, self._truncate_to)
         return candidates + _OVERHEAD_CANDIDATES

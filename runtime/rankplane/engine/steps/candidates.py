@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rankplane.columns import Array
 from rankplane.contract.errors import RequestError
@@ -31,16 +32,19 @@ class Candidates(NamedTuple):
 class FindCandidates(ComputeStep):
     node, stage, output = "item", "lookup", CANDIDATES
 
-    def __init__(self, items: ItemTable, truncate_to: int | None, candidate_fields: Sequence[str]) -> None:
-        self._items, self._truncate_to, self._fields = items, truncate_to, candidate_fields
+    def __init__(
+        self, items: ItemTable, truncate_to: int | None, truncates_from: Level, candidate_fields: Sequence[str]
+    ) -> None:
+        self._items, self._find, self._fields = items, items.find, candidate_fields
+        self._truncate_to, self._truncates_from = truncate_to, truncates_from
 
     def run(self, context: RequestContext, results: Results) -> Candidates:
         request, epoch, positions = context.request, self._items.epoch, None
         keys = self._keys(request)
-        if context.level > Level.FULL and self._truncate_to and len(keys) > self._truncate_to:
+        if self._truncate_to and context.level >= self._truncates_from and len(keys) > self._truncate_to:
             positions = _best(request, self._truncate_to)
             keys = pick(keys, positions)
-        rows, truncated = self._items.find(keys), positions is not None
+        rows, truncated = self._find(keys), positions is not None
         if len(rows) and rows[rows.argmin()] < 0:
             known = np.flatnonzero(rows >= 0)
             rows, positions = rows[known], known if positions is None else positions[known]
@@ -58,10 +62,31 @@ class FindCandidates(ComputeStep):
         return request.item_keys[:]
 
 
+class TakeCandidates(FindCandidates):
+    """For a scene that reads no item field and scores any id. The table's first row stands for them all."""
+
+    def __init__(
+        self, items: ItemTable, truncate_to: int | None, truncates_from: Level, candidate_fields: Sequence[str]
+    ) -> None:
+        super().__init__(items, truncate_to, truncates_from, candidate_fields)
+        self._find = lambda keys: np.asarray(keys)
+
+    def _keys(self, request: RankRequest) -> Any:
+        return np.zeros(len(request.item_ids) or len(request.item_keys), np.int64)
+
+
 class SourceReader:
     """Picks the fields that one step reads from the request and the results so far."""
 
-    def __init__(self, once: Mapping[str, Sequence[str]], by_row: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        once: Mapping[str, Sequence[str]],
+        by_row: Sequence[str] = (),
+        on: str = CANDIDATES,
+        earlier: Sequence[tuple[str, str, Sequence[str]]] = (),
+    ) -> None:
+        """`on` names the step's candidates. `earlier` has each source that ran on more: those, and its fields."""
+        self.on, self._earlier = on, earlier
         self._from_request = once.get("request")
         self._once, self._by_row = [source for source in once if source != "request"], by_row
 
@@ -74,7 +99,26 @@ class SourceReader:
 
     def columns(self, results: Results) -> dict[str, Mapping[str, Any]]:
         """Those with a value for each candidate: lists, numpy arrays or arrow arrays."""
-        return {source: results[source].fields for source in self._by_row}
+        columns = {source: results[source].fields for source in self._by_row}
+        for source, ran_on, names in self._earlier:
+            fields, places = results[source].fields, places_in(results[ran_on].positions, results[self.on].positions)
+            columns[source] = {name: pick(fields[name], places) for name in names if name in fields}
+        return columns
+
+
+def positions_of(positions: Array | None, count: int) -> Array:
+    return np.arange(count) if positions is None else positions
+
+
+def places_in(positions: Array | None, some: Array) -> Array:
+    """Where some of the rising positions stand among them."""
+    return some if positions is None else positions.searchsorted(some)
+
+
+def overlap(positions: Array | None, others: Array) -> tuple[Array, Array]:
+    """Which of the others are among the rising positions, and where those stand."""
+    among = np.ones(len(others), bool) if positions is None else np.isin(others, positions)
+    return among, places_in(positions, others[among])
 
 
 def column_of(value: Value) -> Array | Sequence[Any]:
@@ -85,10 +129,13 @@ def column_of(value: Value) -> Array | Sequence[Any]:
     return np.asarray(value.numbers.values, np.float32)
 
 
-def pick(column: Array | Sequence[Any], positions: Array | None) -> Array | Sequence[Any]:
+def pick(column: Any, positions: Array | None) -> Any:
+    """From a list, a numpy array or an arrow array, and of the same type."""
     if positions is None:
         return column
-    return column[positions] if isinstance(column, np.ndarray) else [column[at] for at in positions.tolist()]
+    if isinstance(column, np.ndarray | pa.Array):
+        return column.take(positions)
+    return [column[at] for at in positions.tolist()]
 
 
 def as_list(column: Any) -> list[Any]:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from rankplane.columns import Array
 from rankplane.contract.base import seconds
 from rankplane.contract.errors import UnavailableError
+from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.scenes import Node
 from rankplane.engine.context import RequestContext
 from rankplane.engine.schedule import ComputeStep, IoStep, Results
@@ -45,12 +47,12 @@ class CandidateKeys(ComputeStep):
     stage = "keys"
 
     def __init__(self, node: str, template: KeyTemplate, reader: SourceReader, items: ItemTable) -> None:
-        self.node, self.output = node, f"{node}/keys"
+        self.node, self.output, self.on = node, f"{node}/keys", reader.on
         self._template, self._reader, self._items = template, reader, items
         self._item_fields = sorted({name for source, name in template.fields if source == "item"})
 
     def run(self, context: RequestContext, results: Results) -> Keys:
-        rows = results[CANDIDATES].rows
+        rows = results[self.on].rows
         once, by_row = self._reader.values(context, results), self._reader.columns(results)
         by_row["item"] = self._items.take(rows, self._item_fields).to_pydict() if self._item_fields else {}
         columns = [
@@ -83,9 +85,10 @@ class TableFetch(ComputeStep):
 class _Remote(IoStep):
     """With a budget the node is soft: late or failing, it gives nothing. Without one, its failure is the request's."""
 
-    def __init__(self, node: Node, per_candidate: bool) -> None:
+    def __init__(self, node: Node, on: str | None) -> None:
+        """`on` names the candidates, if it gives a value for each."""
         self.node = self.output = node.name
-        self._per_candidate = per_candidate
+        self._on = on
         self._budget = seconds(node.budget) if node.budget else None
 
     async def run(self, context: RequestContext, results: Results) -> Fetched:
@@ -101,9 +104,9 @@ class _Remote(IoStep):
                 raise UnavailableError(f'node "{self.node}" failed: {error}') from None
             late = str(error) or "it missed its budget"
         stand_in = _stand_in(context, self.node)
-        if not self._per_candidate:
+        if self._on is None:
             return Fetched(fields or stand_in, late)
-        count = len(results[CANDIDATES].rows)
+        count = len(results[self._on].rows)
         return Fetched({**fields, **{name: column[:count] for name, column in stand_in.items()}}, late)
 
     async def _ask(self, context: RequestContext, results: Results, timeout: float) -> Mapping[str, Any]:
@@ -114,7 +117,7 @@ class RedisFetch(_Remote):
     stage = "fetch"
 
     def __init__(self, node: Node, key: RequestKey | CandidateKeys, store: RedisStore, fields: Sequence[str]) -> None:
-        super().__init__(node, per_candidate=isinstance(key, CandidateKeys))
+        super().__init__(node, key.on if isinstance(key, CandidateKeys) else None)
         self._key, self._store, self._fields = key, store, fields
 
     async def _ask(self, context: RequestContext, results: Results, timeout: float) -> Mapping[str, Any]:
@@ -130,16 +133,33 @@ class RedisFetch(_Remote):
 class ServiceCall(_Remote):
     stage = "call"
 
-    def __init__(self, node: Node, per_candidate: bool, service: FeatureService) -> None:
-        super().__init__(node, per_candidate)
+    def __init__(self, node: Node, on: str | None, service: FeatureService) -> None:
+        super().__init__(node, on)
         self._service = service
 
     async def _ask(self, context: RequestContext, results: Results, timeout: float) -> Mapping[str, Any]:
+        if self._on not in (None, CANDIDATES):
+            kept = results[str(self._on)].positions
+            if not len(kept):
+                return {}
+            narrowed = _narrowed(context.request, kept)
+            return (await self._service.call(narrowed, self.node, timeout, context.trace)).candidate_fields
         answer = await self._service.call(context.request, self.node, timeout, context.trace)
-        if self._per_candidate:
+        if self._on:
             positions = results[CANDIDATES].positions
             return {name: pick(column, positions) for name, column in answer.candidate_fields.items()}
         return answer.fields
+
+
+def _narrowed(request: RankRequest, positions: Array) -> RankRequest:
+    """As if the caller had sent only these candidates."""
+    narrowed, places = RankRequest(), positions.tolist()
+    narrowed.CopyFrom(request)
+    sent = [each.values for value in narrowed.candidate_fields.values() for _, each in value.ListFields()]
+    columns: list[Any] = [narrowed.item_ids, narrowed.item_keys, narrowed.prerank_scores, *sent]
+    for column in filter(None, columns):
+        column[:] = [column[at] for at in places]
+    return narrowed
 
 
 def _stand_in(context: RequestContext, node: str) -> Mapping[str, Any]:

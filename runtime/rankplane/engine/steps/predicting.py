@@ -18,7 +18,7 @@ from rankplane.engine.features.routine import Routine
 from rankplane.engine.models.remote import Part, RemoteModel
 from rankplane.engine.predictor import Predictor, Started
 from rankplane.engine.schedule import ComputeStep, IoStep, Results, Unfinished
-from rankplane.engine.steps.candidates import CANDIDATES, SourceReader
+from rankplane.engine.steps.candidates import SourceReader
 from rankplane.engine.workers import Tier, Workers
 from rankplane.telemetry.answer import Coverage
 
@@ -88,6 +88,7 @@ class ModelRequest(ComputeStep):
 
     def __init__(self, node: str, main: BoundModel, light: BoundModel | None) -> None:
         self.node, self.output, self._main, self.light = node, f"{node}/request", main, light
+        self.on = main.reader.on
 
     def run(self, context: RequestContext, results: Results) -> Begun:
         if self.light and (context.level >= Level.LIGHT or self.node in context.light_nodes):
@@ -102,7 +103,7 @@ class RemoteInputs(ComputeStep):
         self.node, self.output, self._request, self._remote = request.node, f"{request.node}/inputs", request, remote
 
     def run(self, context: RequestContext, results: Results) -> Encoded:
-        (model, started), rows = results[self._request.output], results[CANDIDATES].rows
+        (model, started), rows = results[self._request.output], results[self._request.on].rows
         if model.is_light or not len(rows):
             return Encoded([])
         sample = model.predictor.inputs(started.features, rows, model.reader.columns(results))
@@ -147,7 +148,7 @@ class ModelCandidates(ComputeStep):
 
     def run(self, context: RequestContext, results: Results) -> Predicted | Unfinished:
         begun: Begun = results[self._request.output]
-        rows = results[CANDIDATES].rows
+        rows = results[self._request.on].rows
         if not len(rows):
             return self._predicted(context, results, begun, [np.empty(0, np.float32) for _ in begun.model.outputs])
         if self.output in results:
@@ -181,7 +182,7 @@ class ModelCandidates(ComputeStep):
         return self._predicted(context, results, begun, list(outputs), helped)
 
     def _next_slice(self, context: RequestContext, results: Results, progress: _Progress) -> Predicted | Unfinished:
-        (begun, outputs, start), rows = progress, results[CANDIDATES].rows
+        (begun, outputs, start), rows = progress, results[self._request.on].rows
         cost = begun.model.predictor.seconds_a_row
         stop = min(start + max(int(_SLICE_SECONDS / cost) if cost else 0, _FEWEST_ROWS), len(rows))
         _fill(begun, rows, begun.model.reader.columns(results), outputs, start, stop)
@@ -192,7 +193,7 @@ class ModelCandidates(ComputeStep):
     def _predicted(
         self, context: RequestContext, results: Results, begun: Begun, outputs: list[Array], helped: float = 0.0
     ) -> Predicted:
-        model, rows, coverage = begun.model, results[CANDIDATES].rows, None
+        model, rows, coverage = begun.model, results[self._request.on].rows, None
         raw = dict(zip(model.outputs, outputs, strict=True))
         calibrated = model.calibration.run(list(map(Column, outputs)), {}, len(rows))
         fields = {"score": calibrated.get(self._outputs[0], raw[self._outputs[0]]), "score.raw": raw[self._outputs[0]]}

@@ -1,6 +1,7 @@
 """A scene's last step: its score formula, and the gathering of all that the reply needs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,12 +10,15 @@ from rankplane.engine.context import Level, Ranked, RequestContext
 from rankplane.engine.features.fields import Inputs
 from rankplane.engine.features.program import CandidateProgram
 from rankplane.engine.schedule import RANKED, ComputeStep, Results
-from rankplane.engine.steps.candidates import CANDIDATES, Candidates, SourceReader
+from rankplane.engine.steps.candidates import CANDIDATES, SourceReader
+from rankplane.engine.steps.ordering import Ordering
 from rankplane.engine.steps.predicting import Predicted
+from rankplane.engine.steps.selecting import Evaluate
 from rankplane.stores.items import ItemTable
 
 VALUE = "value"
 """The name of a formula's output."""
+_ALIKE: Mapping[str, Array | None] = {}
 
 
 class BoundFormula:
@@ -23,7 +27,7 @@ class BoundFormula:
         self._operands = items.attach(program.operands) if program.operands else None
 
     def __call__(self, context: RequestContext, results: Results) -> Array:
-        rows = results[CANDIDATES].rows
+        rows = results[self._reader.on].rows
         if not len(rows):
             return np.empty(0, np.float32)
         once, by_row = (
@@ -34,18 +38,29 @@ class BoundFormula:
         return value
 
 
+@dataclass(frozen=True, slots=True)
+class ModelOutput:
+    """A formula that is nothing but one output of a model that ran on the same candidates."""
+
+    node: str
+    name: str
+
+    def __call__(self, context: RequestContext, results: Results) -> Array:
+        output: Array = results[self.node].fields[self.name]
+        return output
+
+
 class Score(ComputeStep):
     node, stage, output = "score", "formula", RANKED
+    _on = CANDIDATES
 
-    def __init__(self, formula: BoundFormula | tuple[str, str], outputs: Mapping[str, Sequence[str]]) -> None:
-        """A formula that is one model output is given as its node and name. `outputs` are each model node's."""
-        self._formula = formula
+    def __init__(self, formula: Evaluate, outputs: Mapping[str, Sequence[str]], ordering: Ordering) -> None:
+        """`outputs` are each model node's."""
+        self._formula, self._ordering = formula, ordering
         self._keys = {node: [(f"{node}.{name}", name) for name in names] for node, names in outputs.items()}
 
     def run(self, context: RequestContext, results: Results) -> Ranked:
-        formula = self._formula
-        scores = results[formula[0]].fields[formula[1]] if isinstance(formula, tuple) else formula(context, results)
-        candidates: Candidates = results[CANDIDATES]
+        scores, candidates = self._formula(context, results), results[self._on]
         level = Level.TRUNCATED if candidates.truncated else Level.FULL
         predictions, bundles, coverage, helped = {}, {}, [], 0.0
         for node, keys in self._keys.items():
@@ -56,4 +71,30 @@ class Score(ComputeStep):
             level = Level.LIGHT if predicted.begun.model.is_light else level
             coverage += [predicted.coverage] if predicted.coverage else []
             helped += predicted.helped_seconds
-        return Ranked(scores, candidates.positions, predictions, bundles, level, coverage, helped)
+        order = self._ordering.order(context, results, scores, candidates.positions) if context.request.top else None
+        return Ranked(scores, candidates.positions, predictions, bundles, level, coverage, helped, _ALIKE, order)
+
+
+class PhasedScore(Score):
+    """For a scene with selects, whose models and score may each run on other candidates."""
+
+    def __init__(
+        self,
+        formula: Evaluate,
+        outputs: Mapping[str, Sequence[str]],
+        ordering: Ordering,
+        on: Mapping[str, str],
+        selects: Sequence[str],
+    ) -> None:
+        """`on` names the candidates of each model node, and under RANKED those of the score."""
+        super().__init__(formula, outputs, ordering)
+        self._on, self._narrowing = on[RANKED], [CANDIDATES, *selects]
+        self._apart = {key: on[node] for node, keys in self._keys.items() if on[node] != self._on for key, _ in keys}
+
+    def run(self, context: RequestContext, results: Results) -> Ranked:
+        ranked = super().run(context, results)
+        truncated = any(results[name].truncated for name in self._narrowing)
+        return ranked._replace(
+            degradation=max(ranked.degradation, Level.TRUNCATED if truncated else Level.FULL),
+            reached={key: results[on].positions for key, on in self._apart.items()},
+        )

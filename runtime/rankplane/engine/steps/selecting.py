@@ -1,0 +1,81 @@
+"""The step of a select node, which narrows the candidates for the phase after it."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from rankplane.columns import Array
+from rankplane.engine.context import RequestContext
+from rankplane.engine.schedule import ComputeStep, Results
+from rankplane.engine.steps.candidates import CANDIDATES, Candidates, places_in, positions_of
+
+Evaluate = Callable[[RequestContext, Results], Array]
+"""A formula's value for each candidate."""
+
+_NONE = np.empty(0, np.intp)
+
+
+class Selected(NamedTuple):
+    rows: Array
+    positions: Array
+    """Rising, as are the others."""
+    truncated: bool = False
+    """Overload made it keep fewer."""
+    failed: Array = _NONE
+    """The positions that failed the `where`."""
+    cut: Array = _NONE
+    """Those that passed, and that the `top` left out."""
+    cut_by: Array = _NONE
+
+
+class SelectCandidates(ComputeStep):
+    stage = "select"
+
+    def __init__(self, node: str, on: str, where: Evaluate | None, by: Evaluate | None, tops: Sequence[int]) -> None:
+        """`tops` has how many to keep at each level."""
+        self.node = self.output = node
+        self._on, self._where, self._by, self._tops = on, where, by, tops
+
+    def run(self, context: RequestContext, results: Results) -> Selected:
+        given: Candidates | Selected = results[self._on]
+        rows, positions, failed = given.rows, positions_of(given.positions, len(given.rows)), _NONE
+        by = self._by(context, results) if self._by else None
+        if self._where:
+            passed = np.abs(self._where(context, results)) > 0
+            # A warm-up request may be made up, and the later phases must be tried all the same.
+            if context.stand_ins is None or passed.any():
+                rows, positions, failed = rows[passed], positions[passed], positions[~passed]
+                by = None if by is None else by[passed]
+        if by is None or len(rows) <= (top := self._tops[context.level]):
+            return Selected(rows, positions, False, failed)
+        kept = _highest(by, top)
+        cut = ~kept
+        return Selected(rows[kept], positions[kept], top < self._tops[0], failed, positions[cut], by[cut])
+
+
+class JoinSelections(ComputeStep):
+    """The candidates that all of several selects kept, for what reads more than one branch."""
+
+    stage = "join"
+
+    def __init__(self, output: str, selects: Sequence[str]) -> None:
+        self.node, self.output, self._selects = selects[-1], output, selects
+
+    def run(self, context: RequestContext, results: Results) -> Selected:
+        found: Candidates = results[CANDIDATES]
+        positions = reduce(np.intersect1d, [results[select].positions for select in self._selects])
+        return Selected(found.rows[places_in(found.positions, positions)], positions)
+
+
+def _highest(values: Array, count: int) -> Array:
+    """A mask, without a sort. Ties go to the earlier candidate, and NaN comes last."""
+    lowest = -np.partition(-values, count - 1)[count - 1]
+    if lowest != lowest:
+        kept, tied = values == values, values != values
+    else:
+        kept, tied = values > lowest, values == lowest
+    kept[tied.nonzero()[0][: count - np.count_nonzero(kept)]] = True
+    mask: Array = kept
+    return mask

@@ -1,0 +1,180 @@
+"""Selects, order and diversity on a real ranker, against a plain implementation."""
+
+import math
+import random
+
+import grpc
+import pytest
+
+from rankplane.contract import ranker_pb2 as pb
+from rankplane.contract.sources import NO_ITEMS
+from rankplane.contract.values import wire_value
+from tests.support.pod import one_model, release
+from tests.support.tiny import linear_bundle, write_items, write_table
+
+NAN = math.nan
+BRANDS = {n: [None, "acme", "acme", "bolt", "cog"][n % 5] for n in range(1, 101)}
+PHASES = [
+    {"name": "pre", "model": {"bundle": "v1"}},
+    {"name": "best", "select": {"where": "item.category", "by": "pre.score", "top": 3}},
+    {"name": "ctr", "model": {"bundle": "cheap"}, "candidates": "best"},
+]
+
+
+@pytest.fixture(scope="module")
+def items(folder):
+    return write_items(folder / "items.parquet", brand=list(BRANDS.values()))
+
+
+@pytest.fixture(scope="module")
+def bundles(bundles, folder):
+    """`cheap` scores -price / 1000, `sent` the candidate's x, and `later` reads two earlier phases."""
+    reads = {"cheap": {"item.price": -0.001}, "sent": {"candidate.x": 1}, "later": {"pre.score": 1, "cat.rate": 1}}
+    return bundles | {name: linear_bundle(folder, name, weights) for name, weights in reads.items()}
+
+
+def phased(bundles, nodes=PHASES, stores=(), **scene):
+    used = {node["model"]["bundle"] for node in nodes if "model" in node}
+    return release([{"name": "feed", "nodes": nodes, **scene}], {name: bundles[name] for name in used}, stores=stores)
+
+
+def test_an_unknown_item_comes_last_among_negative_scores(pod, bundles):
+    pod.serve(one_model(bundles, "cheap"))
+    assert pod.rank(item_ids=[30, 999, 10, 30], top=9).order == [2, 0, 3, 1]
+    assert pod.rank(item_ids=[30, 999, 10, 30], top=2).order == [2, 0]
+    assert pod.rank(item_ids=[30, 10]).order == pod.rank(top=3).order == []
+
+
+def test_a_later_model_scores_only_the_survivors(pod, bundles):
+    pod.serve(phased(bundles, defaultScore=-1))
+    request = pb.RankRequest(item_ids=[10, 99, 50, 999, 20, 70, 40], top=10)
+    response = pod.rank(request)
+    assert response.scores == pytest.approx([-1, -1, -0.05, -1, -1, -0.07, -0.04])
+    assert response.predictions["pre.ctr"].values == pytest.approx([0, 0, 0.05, 0, 0, 0.07, 0.04])
+    assert (response.defaulted, response.order) == ([0, 1, 3, 4], [6, 2, 5, 4, 0, 3])
+    assert response.provenance.degradation == pb.DEGRADATION_NONE
+    explained = pod.explain(request)
+    assert explained["selects"] == {"best": {"positions": [2, 5, 6], "failed": [1], "cut": [0, 4]}}
+    assert explained["models"]["pre"]["positions"] == [0, 1, 2, 4, 5, 6]
+    assert explained["models"]["ctr"]["fields"] == {"item.price": [50, 70, 40]}
+    nothing_left = pod.rank(item_ids=[3, 6], top=2)
+    assert (nothing_left.scores, nothing_left.order) == ([-1, -1], [])
+
+
+def test_positions_of_every_length_are_listed_as_defaulted(pod, bundles):
+    pod.serve(phased(bundles))
+    assert pod.rank(item_ids=[1] * 17_000).defaulted == list(range(3, 17_000))
+
+
+def test_a_node_follows_what_it_reads_into_a_later_phase(pod, bundles, folder):
+    rates = write_table(folder / "rates.parquet", "id", id=[1, 2], rate=[0.1, 0.2])
+    fetch = {"name": "cat", "fetch": {"store": "rates", "key": "{item.category}"}, "candidates": "best"}
+    nodes = [{"name": "ctr", "model": {"bundle": "later"}}, fetch, *PHASES[:2]]
+    rules = [{"field": "cat.rate", "max": 1, "window": 2}]
+    pod.serve(phased(bundles, nodes, [{"name": "rates", "table": rates}], score="ctr.score", diversity=rules))
+    response = pod.rank(item_ids=[999, 1, 50, 20, 40], top=5)
+    assert response.scores == pytest.approx([0, 0, 0.25, 0.22, 0.14])
+    assert response.order == [2, 4, 3, 1, 0]
+
+
+def test_a_score_that_reads_an_earlier_phase_alone_scores_all_of_it(pod, bundles):
+    pod.serve(phased(bundles, score="pre.score"))
+    response = pod.rank(item_ids=[10, 99, 50, 20, 70], top=5)
+    assert response.scores == pytest.approx([0.01, 0.099, 0.05, 0.02, 0.07]) and not response.defaulted
+    assert response.predictions["ctr.ctr"].values == pytest.approx([0, 0, -0.05, -0.02, -0.07])
+    assert response.order == [4, 2, 3, 0]
+
+
+def random_scene(rng, name):
+    nodes = []
+    for number in range(rng.randrange(4)):
+        select = {"where": f"candidate.w{number}"} if rng.random() < 0.6 else {}
+        if not select or rng.random() < 0.7:
+            select |= {"by": f"candidate.b{number}", "top": rng.randint(1, 20)}
+        parent = rng.choice([None, *[f"s{earlier}" for earlier in range(number)] * 2])
+        nodes.append({"name": f"s{number}", "select": select, "candidates": parent})
+    selects = [None, *[node["name"] for node in nodes] * 2]
+    nodes += [{"name": model, "model": {"bundle": "v1"}, "candidates": rng.choice(selects)} for model in "mn"]
+    fields = rng.sample(["item.brand", "item.category", "candidate.seller"], rng.randrange(4))
+    rules = [{"field": each, "max": (most := rng.randint(1, 3)), "window": most + rng.randint(1, 4)} for each in fields]
+    return {"name": name, "nodes": nodes, "score": "candidate.x + 0 * m.score * n.score", "diversity": rules}
+
+
+def best_first(positions, values):
+    return sorted(positions, key=lambda at: (1, 0, at) if math.isnan(values[at]) else (0, -values[at], at))
+
+
+def plain_order(scene, ids, sent):
+    """The scored positions, and the whole order."""
+    kept, depth, failed, cuts = {None: [at for at, item in enumerate(ids) if item in BRANDS]}, {None: 0}, set(), []
+    for node in scene["nodes"][:-2]:
+        select, given, number = node["select"], kept[node["candidates"]], node["name"][1]
+        if "where" in select:
+            failed |= (out := {at for at in given if sent[f"w{number}"][at] == 0 or math.isnan(sent[f"w{number}"][at])})
+            given = [at for at in given if at not in out]
+        ranked, top = best_first(given, sent[f"b{number}"]), select.get("top", len(given))
+        kept[node["name"]], depth[node["name"]] = ranked[:top], depth[node["candidates"]] + 1
+        cuts.append((depth[node["name"]], number, ranked[top:]))
+    first, second = (kept[node["candidates"]] for node in scene["nodes"][-2:])
+    scored = [at for at in first if at in second and math.isfinite(sent["x"][at])]
+    listed = [*best_first(scored, sent["x"]), *(at for *_, cut in sorted(cuts, reverse=True) for at in cut)]
+    left, order = [at for at in dict.fromkeys(listed) if at not in failed], []
+    values = {
+        "item.brand": [BRANDS.get(item) for item in ids],
+        "item.category": [item % 3 for item in ids],
+        "candidate.seller": [seller or None for seller in sent["seller"]],
+    }
+
+    def fits(at, rule):
+        column = values[rule["field"]]
+        recent = [column[earlier] for earlier in order[-(rule["window"] - 1) :]]
+        return column[at] is None or recent.count(column[at]) < rule["max"]
+
+    while left:
+        order.append(next((at for at in left if all(fits(at, rule) for rule in scene["diversity"])), left[0]))
+        left.remove(order[-1])
+    return scored, order + [at for at in range(len(ids)) if at not in failed and at not in order]
+
+
+def test_order_is_that_of_a_plain_implementation(pod, bundles):
+    rng = random.Random(15)
+    scenes = [random_scene(rng, f"scene{number}") for number in range(30)]
+    pod.serve(release(scenes, {"v1": bundles["v1"]}))
+    for scene in scenes * 20:
+        ids = [rng.randint(1, 110) for _ in range(rng.randint(1, 50))]
+        numbers = [NAN, math.inf, -math.inf, -0.0, *map(float, range(-3, rng.choice([0, 4, 40])))]
+        sent = {name: rng.choices(numbers, k=len(ids)) for name in ("x", "b0", "b1", "b2")}
+        sent |= {name: rng.choices([0.0, NAN, -1.0, *[1.0] * 6], k=len(ids)) for name in ("w0", "w1", "w2")}
+        sent["seller"] = rng.choices(["", *"abcdef"][: rng.randint(2, 7)], k=len(ids))
+        top, fields = rng.choice([1, 3, 10, 100]), {name: wire_value(each) for name, each in sent.items()}
+        response = pod.rank(scene=scene["name"], item_ids=ids, candidate_fields=fields, top=top)
+        scored, order = plain_order(scene, ids, sent)
+        assert response.order == order[:top], scene
+        assert response.defaulted == [at for at in range(len(ids)) if at not in scored]
+        assert response.scores == [sent["x"][at] if at in scored else 0 for at in range(len(ids))]
+
+
+def test_a_rule_on_a_field_that_was_not_sent_is_refused(pod, bundles):
+    pod.serve(one_model(bundles, "v1", diversity=[{"field": "candidate.seller", "max": 1, "window": 2}]))
+    assert pod.rank(item_ids=[10]).scores == pytest.approx([0.01])
+    with pytest.raises(grpc.RpcError, match=r"candidate_fields\['seller'\] is missing"):
+        pod.rank(item_ids=[10], top=1)
+
+
+def test_a_scene_may_ask_to_score_unknown_ids(pod, bundles):
+    fields = {"candidate_fields": {"x": wire_value([1.0, 2.0])}, "top": 2}
+    pod.serve(one_model(bundles, "sent"))
+    assert pod.rank(item_ids=[1, 999], **fields).scores == [1, 0]
+    pod.serve(one_model(bundles, "sent", scoreUnknownItems=True))
+    assert pod.rank(item_ids=[1, 999], **fields).scores == [1, 2]
+
+
+def test_without_a_catalogue_every_id_of_either_kind_is_scored(pod, bundles, items):
+    pod.serve(one_model(bundles, "sent"))
+    try:
+        assert pod.settle(items=NO_ITEMS).snapshot.id == NO_ITEMS.id
+        for ids in ({"item_ids": [7, 999]}, {"item_keys": ["a", "b"]}):
+            response = pod.rank(candidate_fields={"x": wire_value([1.0, 2.0])}, top=2, **ids)
+            assert (response.scores, response.order, response.defaulted) == ([1, 2], [1, 0], [])
+    finally:
+        pod.settle(items=items)
