@@ -123,6 +123,15 @@ def test_a_request_keeps_the_version_it_found_and_slots_are_reused_after_it(tabl
     assert (items.overlay_rows, items.dropped) == (1, 0)
 
 
+def test_an_update_to_other_fields_computes_nothing_again(table, cache):
+    items, derivation = ItemTable(table, cache, 10), Doubled()
+    derived = items.attach(derivation)
+    items.apply([Change(2, {"price": 5.0})])
+    items.apply([Change(2, {}), Change(4, {})])
+    assert plain(derived.take(items.find([2, 4]))) == ([[5, 10], [4, 8]], [0, 2, 3], [2, 2, 4])
+    assert derivation.rows_computed == 1
+
+
 def test_a_failing_derivation_changes_nothing(table, cache):
     items = ItemTable(table, cache, 10)
     derived = items.attach(Doubled())

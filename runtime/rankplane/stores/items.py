@@ -114,7 +114,9 @@ class ItemTable:
             versions = [version for key in keys if (version := changed.get(key))]
             rows = np.where([key in changed for key in keys], -1, old_rows)
             if versions:
-                computed = self._compute(list(self._updated), versions)
+                untouched = self._untouched(changes) if len(versions) == len(keys) and old_rows.min() >= 0 else []
+                computed = self._compute([each for each in self._updated if each not in untouched], versions)
+                computed |= {each: each.take(old_rows) for each in untouched}
                 slots = overlay.store(versions)
                 for derived, columns in computed.items():
                     derived.columns.write(slots, columns, overlay.capacity)
@@ -125,6 +127,14 @@ class ItemTable:
             self.epoch = Epoch()
             self.revision += 1
             self.dropped += dropped
+
+    def _untouched(self, changes: Sequence[Change]) -> list[Derived]:
+        """Those whose columns can be copied, for changes to items that are all there already."""
+        written = [fields for _, fields in changes if fields is not None]
+        touched = set[str]().union(*written)
+        if len(written) < len(changes):
+            return []
+        return [each for each in self._updated if touched.isdisjoint(each.derivation.fields)]
 
     def _merge(
         self, overlay: Overlay, rows: dict[Key, int], changes: Sequence[Change]
@@ -149,8 +159,8 @@ class ItemTable:
         return changed, dropped
 
     def _compute(self, wanted: Sequence[Derived], versions: Sequence[Version]) -> dict[Derived, Columns]:
-        bases = np.array([version.base for version in versions])
-        patches = {position: version.patch for position, version in enumerate(versions)}
+        bases = np.array([base for base, _ in versions])
+        patches = {position: patch for position, (_, patch) in enumerate(versions)}
         batch = patched(
             self.table, bases, patches, sorted({name for each in wanted for name in each.derivation.fields})
         )

@@ -28,7 +28,7 @@ from rankplane.stores.position import Position
 _log = logging.getLogger(__name__)
 
 # A batch costs a few milliseconds however small it is, so they are as large as being visible within a second allows.
-_BATCH_MESSAGES, _BATCH_SECONDS = 2048, 0.2
+_BATCH_MESSAGES, _BATCH_SECONDS = 4096, 0.35
 _ASK_SECONDS, _RETRY_SECONDS = 3.0, 1.0
 _CLOSE_SECONDS, _BEHIND_SECONDS = 1.0, 5.0
 _NICENESS = 5

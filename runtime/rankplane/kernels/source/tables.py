@@ -65,6 +65,7 @@ def take_rows(call: int, _: int) -> int:
                 for line in range(0, size + _LINE_BYTES - 1, _LINE_BYTES):
                     prefetch(source, start + min(line, size - 1))
             if i >= 0:
+                require(0 <= rows[i] < count + row_count(call, first + 1))
                 source, start = (stored, rows[i] * size) if rows[i] < count else (updated, (rows[i] - count) * size)
                 require(start >= 0 and start + size <= len(source))
                 copy_bytes(taken, i * size, source, start, size)
@@ -74,7 +75,7 @@ def take_rows(call: int, _: int) -> int:
 @compiled
 def _list_of(row: int, offsets: Any, spans: Any) -> tuple[int, int]:
     slot = row - (len(offsets) - 1)
-    require(row >= 0 and 2 * slot + 1 < len(spans))
+    require(row >= 0 and slot < len(spans) // 2)
     return (offsets[row], offsets[row + 1]) if slot < 0 else (spans[2 * slot], spans[2 * slot + 1])
 
 
