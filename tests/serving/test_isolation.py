@@ -1,4 +1,4 @@
-"""One experiment or candidate cannot hurt the others."""
+"""One caller or experiment cannot hurt the others."""
 
 import grpc
 import pytest
@@ -63,3 +63,16 @@ def test_the_memory_that_a_burst_of_hopeless_calls_took_is_given_back(pod, bundl
         call.exception()
     assert pod.rank(item_ids=[10]).scores == pytest.approx([0.01])
     eventually(lambda: held() < before + 40, "the memory to be given back")
+
+
+def test_small_requests_pass_a_huge_one_which_is_still_scored_in_full(pod, folder):
+    heavy = {"heavy": linear_bundle(folder, "heavy", {"item.price": 0.001, "candidate.bid": 1}, busywork=12)}
+    pod.serve(one_model(heavy, "heavy"), experiments=[])
+    small, ids = pb.RankRequest(item_ids=[10]), list(range(1, 101)) * 100
+    pod.rank(small)
+    huge, passed = pod.method("Rank").future(pb.RankRequest(item_ids=ids), timeout=120), 0
+    while not huge.done():
+        assert pod.rank(small).scores == pytest.approx([0.01])
+        passed += 1
+    assert passed > 10
+    assert huge.result().scores == pytest.approx([item / 1000 for item in ids])
