@@ -56,8 +56,8 @@ def store(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """The upgrade needs a cluster on which today's chart has never been."""
-    items.sort(key=lambda item: item.path.name != "test_upgrade.py")
+    """The manifest and the upgrade need a cluster without today's chart. The first of them leaves nothing behind."""
+    items.sort(key=lambda item: {"test_manifest.py": 0, "test_upgrade.py": 1}.get(item.path.name, 2))
 
 
 @pytest.hookimpl(wrapper=True)
