@@ -27,10 +27,11 @@ def test_yaml_reads_the_same_however_it_was_saved(tmp_path, content):
             "nodes[0].model.bundel: unknown field. Did you mean bundle?",
         ),
         (b"name: a\nnodes: [{name: n}]\ntruncate_to: 5", "Did you mean truncateTo?"),
+        (b"name: a\nnodes: [{name: n, model: v1}]", "nodes[0].model: should be a mapping, with fields such as bundle"),
         (b"name: !!python/name:os.system", "line 1"),
         (b"#" * (MAX_BYTES + 1), "larger than the limit"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_mistake_is_named(tmp_path, content, message):
     (tmp_path / "a.yaml").write_bytes(content)

@@ -48,6 +48,11 @@ def test_a_formula_is_arithmetic_over_columns():
     assert evaluate(formula, {"a.x": [3, 3], "b.y.raw": [0, 4]}) == pytest.approx([-8.95, -7])
 
 
+def test_a_dash_from_a_word_processor_is_named():
+    with pytest.raises(InvalidError, match="typographic dashes"):
+        Formula("item.rating \u2013 4")
+
+
 def test_any_column_can_be_named_in_a_formula():
     formula = Formula("item.class + item.7d_clicks * item.`unit price-€` - 1.5e1")
     assert formula.names == ["item.class", "item.7d_clicks", "item.unit price-€"]

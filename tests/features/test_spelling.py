@@ -28,6 +28,7 @@ def write(folder, feature=PLAIN, field="type: string", version="v1"):
         ({"feature": "op: bucketize, boundaries: [001, 010]"}, "reads 010 as 8"),
         ({"field": "type: string, default: NO"}, 'Put it in quotes if it is text, as in "NO"'),
         ({"field": "type: string, default: 007"}, "reads 007 as 7"),
+        ({"field": "type: string, default: 1.10"}, "the default is not text. Put it in quotes"),
         ({"field": "type: list<string>, default: [true]"}, "reads true as a truth value"),
         ({"version": "010"}, "reads 010 as 8"),
     ],

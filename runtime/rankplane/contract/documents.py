@@ -134,6 +134,9 @@ def describe_problems(model: type[BaseModel], error: ValidationError) -> list[st
         location, cause = problem["loc"], problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             cause = f"unknown field.{suggestion(str(location[-1]), _fields_at(model, location[:-1]))}"
+        elif problem["type"] == "model_type":
+            fields = ", ".join(_fields_at(model, location)[:3])
+            cause = f"should be a mapping, with fields such as {fields}" if fields else "should be a mapping"
         elif problem["type"] == "string_type" and isinstance(problem["input"], int | float):
             cause += ". Put it in quotes, or YAML reads it as a number or as true or false"
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")

@@ -50,6 +50,7 @@ _FOREIGN_SYNTAX = {
     r"&&|\|\||!(?!=)": " Write and, or and not as words.",
     r"\?|^if ?\(|[-+*/(,] ?if ?\(": " Write a conditional as `a if condition else b`.",
     r"(?<![=!<>])=(?!=)": " Compare with ==.",
+    r"[\u2010-\u201f\u2212\u00d7\u00f7]": " Replace its typographic dashes, quotes or signs with plain ones.",
 }
 
 

@@ -16,7 +16,7 @@ from rankplane.contract.documents import read_documents, validate
 from rankplane.contract.errors import InvalidError, suggestion
 from rankplane.contract.formula import FUNCTIONS
 from rankplane.contract.spelling import Expected, refuse_misread
-from rankplane.engine.features.kinds import DECLARABLE, MAX_VECTOR_LENGTH, ValueType, coerce, declared_type
+from rankplane.engine.features.kinds import DECLARABLE, MAX_VECTOR_LENGTH, Kind, ValueType, coerce, declared_type
 
 FILE_NAME = "features.yaml"
 
@@ -41,7 +41,8 @@ class Declaration(Model):
         try:
             coerce(self.default, declared)
         except ValueError:
-            raise ValueError(f"the default is not {declared}") from None
+            advice = ". Put it in quotes" if declared.kind is Kind.TEXT and isinstance(self.default, float) else ""
+            raise ValueError(f"the default is not {declared}{advice}") from None
         return self
 
 
