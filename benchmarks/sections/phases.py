@@ -1,0 +1,62 @@
+"""A pre-rank and a click model in one call, beside the same two models in a call each."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks.ads104.data import CANDIDATES
+from benchmarks.bench import Bench, median_ratio
+from benchmarks.clients import rank, rank_cost
+from benchmarks.sections.cost import SCORE_TOLERANCE
+from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.contract.release import Release
+
+_RETRIEVED, _SHOWN, _REQUESTS = 3000, 50, 200
+
+
+def phases(bench: Bench) -> None:
+    """Two phases in one call"""
+    retrieved, seconds = bench.workload.requests(_RETRIEVED, _REQUESTS), bench.sizes.round_seconds / 2
+    together = [_for_scene(request, "both", request.item_ids, top=_SHOWN) for request in retrieved]
+    first = [_for_scene(request, "pre", request.item_ids) for request in retrieved]
+    with bench.ranker(_release(bench)) as pod:
+        second, scores = [], []
+        for request, answer in zip(retrieved, rank(pod, together), strict=True):
+            survivors = np.delete(np.arange(len(request.item_ids)), answer.defaulted[:])
+            second.append(_for_scene(request, "ctr", np.take(request.item_ids, survivors).tolist()))
+            scores += np.take(answer.scores, survivors).tolist()
+        apart = [score for answer in rank(pod, second) for score in answer.scores]
+        rounds = [
+            [rank_cost(pod, requests, seconds).cpu_ms for requests in (together, first, second)]
+            for _ in range(bench.sizes.rounds + 2)
+        ]
+    one, two = [each[0] for each in rounds], [each[1] + each[2] for each in rounds]
+    same = len(scores) == CANDIDATES * len(retrieved) and np.allclose(scores, apart, rtol=0, atol=SCORE_TOLERANCE)
+    name = f"CPU time to pre-rank {_RETRIEVED:,} and rank the best {CANDIDATES} in one call"
+    note = f"{statistics.median(one):.2f} ms against {statistics.median(two):.2f} ms"
+    note += "" if same else "; the scores differ"
+    bench.record(name, median_ratio(one, two), "× two calls", at_most=1, counts=same, note=note, headline=True)
+
+
+def _release(bench: Bench) -> Release:
+    content = bench.release(bench.ads()).wire()
+    user, ctr = content["scenes"][0]["nodes"]
+    pre = {"name": "pre", "model": {"bundle": "two-tower"}}
+    best = {"name": "best", "select": {"where": "item.stock >= 1", "by": "pre.score", "top": CANDIDATES}}
+    scenes: list[dict[str, Any]] = [
+        {"name": "pre", "nodes": [user, pre]},
+        {"name": "ctr", "nodes": [user, ctr]},
+        {
+            "name": "both",
+            "nodes": [user, pre, best, ctr | {"candidates": "best"}],
+            "score": "ctr.score",
+            "diversity": [{"field": "item.brand", "max": 2, "window": 5}],
+        },
+    ]
+    return Release.model_validate(content | {"scenes": scenes, "bundles": bench.ads() | bench.two_tower()})
+
+
+def _for_scene(request: RankRequest, scene: str, item_ids: Sequence[int], top: int = 0) -> RankRequest:
+    return RankRequest(user_id=request.user_id, context=request.context, scene=scene, item_ids=item_ids, top=top)
