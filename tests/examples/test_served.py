@@ -1,5 +1,7 @@
 """Every example, served by one `rankplane up`, gives the scores that its models give in numpy."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -28,7 +30,7 @@ def valkey(tmp_path_factory):
 @pytest.fixture(scope="module")
 def up(tmp_path_factory, valkey):
     running = Up(tmp_path_factory.mktemp("up"))
-    for example in (".", "experiment", "search", "prerank", "feed", "tower"):
+    for example in (".", "experiment", "search", "prerank", "phases", "feed", "tower"):
         running.with_example(example)
     with running.editing("feed") as service:
         service["spec"]["stores"][1]["redis"]["url"] = valkey.url
@@ -65,6 +67,21 @@ def test_prerank_scores_the_whole_catalogue_and_gives_the_user_vector(up):
     vector = np.array(prerank.call("Embedding", EmbeddingRequest(user_id="u3"), EmbeddingResponse).vector)
     assert scores == pytest.approx(predicted("two-tower-v1", request), abs=1e-6)
     assert scores == pytest.approx(1 / (1 + np.exp(-vector[SHOP.category])), abs=1e-6)
+
+
+def test_phases_ranks_the_best_200_in_stock_and_spreads_the_brands(up):
+    phases, request = up.about("phases"), RankRequest(user_id="u3", item_ids=range(ITEMS), top=20)
+    answer, pre, ctr = in_full(phases, request), *(predicted(f"home-{n}-v1", request) for n in ("two-tower", "ctr"))
+    best = sorted(sorted(np.flatnonzero(SHOP.stock).tolist(), key=lambda item: -pre[item])[:200])
+    assert sorted(set(range(ITEMS)) - set(answer.defaulted)) == best
+    assert np.take(answer.scores, best) == pytest.approx(ctr[best], abs=1e-6)
+    by_score = sorted(best, key=lambda item: -answer.scores[item])[:20]
+
+    def most_of_a_brand(order):
+        return max(max(Counter(SHOP.brand[order[at : at + 5]]).values()) for at in range(16))
+
+    assert (len(answer.order), answer.order[0]) == (20, by_score[0])
+    assert most_of_a_brand(answer.order) == 2 < most_of_a_brand(by_score)
 
 
 def test_feed_reads_recent_items_from_redis_and_goes_on_without_it(up, valkey):

@@ -14,6 +14,7 @@ BUNDLES_BY_EXAMPLE = {
     ".": ("ctr-v1", "ctr-v2", "ctr-doubled", "ctr-backwards", "ctr-light"),
     "experiment": ("ctr-recent-v1",),
     "feed": ("feed-ctr-v1", "feed-cvr-v1"),
+    "phases": ("home-two-tower-v1", "home-ctr-v1"),
     "prerank": ("two-tower-v1",),
     "search": ("relevance-v1", "search-ctr-v1", "search-cvr-v1"),
     "tower": ("din-v1", "din-light"),

@@ -51,6 +51,7 @@ class Recipe(NamedTuple):
 
 _CTR_V2 = Recipe("ctr", Shop.click_rate, "user.favourite", ("rating", "price_gap"))
 _DIN = _CTR_V2._replace(wanted=RECENT)
+_TWO_TOWER = Recipe("ctr", Shop.click_rate, "user.favourite", ())
 _LIGHT = Recipe("ctr", Shop.click_rate, None, ("rating", "price"))
 RECIPES = {
     "ctr-v1": Recipe("ctr", Shop.click_rate, "user.favourite", ("rating", "price")),
@@ -63,7 +64,9 @@ RECIPES = {
     "din-light": _LIGHT,
     "feed-ctr-v1": _DIN,
     "feed-cvr-v1": Recipe("cvr", Shop.conversion_rate, "user.favourite", ("rating", "price_gap")),
-    "two-tower-v1": Recipe("ctr", Shop.click_rate, "user.favourite", ()),
+    "two-tower-v1": _TWO_TOWER,
+    "home-two-tower-v1": _TWO_TOWER,
+    "home-ctr-v1": _CTR_V2,
     "relevance-v1": Recipe("relevance", Shop.relevance_rate, "query.category", (), search=True),
     "search-ctr-v1": _CTR_V2._replace(
         numbers=("relevant", "rating", "price_gap"), search=True, upstream=(("relevance", "relevance-v1"),)

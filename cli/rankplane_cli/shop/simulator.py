@@ -11,6 +11,7 @@ from rankplane.contract.values import wire_value
 
 CATEGORIES = ("books", "cameras", "games", "garden", "kitchen", "music", "pets", "shoes", "sport", "tools", "toys")
 QUERIES = tuple(f"{adjective} {noun}" for adjective in ("best", "cheap", "new") for noun in CATEGORIES)
+BRANDS = ("Alder", "Birch", "Cedar", "Elm", "Hazel", "Larch")
 ITEMS, USERS, RECENT_ITEMS = 3000, 2000, 8
 
 
@@ -43,6 +44,8 @@ class Shop:
         looked_at = np.where(rng.random((USERS, RECENT_ITEMS)) < 0.5, self.favourite[:, None], self._whim[:, None])
         self.recent = looked_at + len(CATEGORIES) * rng.integers(ITEMS // len(CATEGORIES), size=looked_at.shape)
         self.query_category = np.arange(len(QUERIES)) % len(CATEGORIES)
+        self.brand = rng.choice(BRANDS, ITEMS, p=(0.4, 0.2, 0.1, 0.1, 0.1, 0.1))
+        self.stock = rng.poisson(2, ITEMS)
 
     def random(self, stream: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, stream])
@@ -51,7 +54,7 @@ class Shop:
         users = [f"u{number}" for number in range(USERS)]
         items = {"item_id": np.arange(ITEMS), "category": self.category, "price": self.price, "rating": self.rating}
         return {
-            "items": pa.table(items),
+            "items": pa.table(items | {"brand": self.brand, "stock": self.stock}),
             "users": pa.table({"user_id": users, "favourite": self.favourite, "budget": self.budget}),
             "recent": pa.table({"user_id": users, "items": self.recent.tolist()}),
             "queries": pa.table({"query": list(QUERIES), "category": self.query_category}),

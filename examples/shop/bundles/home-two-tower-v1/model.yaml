@@ -1,0 +1,1 @@
+embedding: user_vector
