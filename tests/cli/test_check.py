@@ -1,9 +1,11 @@
 """`rankplane check` finds a pull request's mistakes, and names the file and the field of each."""
 
+import json
 import shutil
 
 import pytest
 
+from rankplane.contract.documents import read_documents
 from rankplane_cli.check.resources import check_files
 from tests.support.up import EXAMPLES, rankplane
 
@@ -31,7 +33,7 @@ def check(folder):
 
 def test_all_the_examples_pass_together_with_nothing_left_out():
     output = rankplane("check", *(word for each in FOLDERS for word in ("-f", each))).stdout
-    assert output == "No problem found in 20 resources.\n"
+    assert output == "No problem found in 23 resources.\n"
 
 
 @pytest.mark.parametrize(
@@ -65,6 +67,23 @@ def test_a_mistake_is_the_one_problem_found(folder, file, old, new, field, cause
     (problem,) = check(folder).problems
     assert problem.startswith(f"{folder / file}: ")
     assert cause in problem.partition(f": {field}: ")[2]
+
+
+def test_a_default_score_that_is_not_below_the_scores_is_a_warning(folder):
+    (service,) = read_documents(folder / "shop.yaml")
+    (scene,) = service["spec"]["scenes"]
+    settings = [
+        {},
+        {"score": "log(ctr.score)"},
+        {"defaultScore": 0.5},
+        {"score": "log(ctr.score)", "defaultScore": -99},
+    ]
+    service["spec"]["scenes"] = [scene | each | {"name": f"s{number}"} for number, each in enumerate(settings)]
+    (folder / "shop.yaml").write_text(json.dumps(service))
+    negative, too_high, verdict = rankplane("check", "-f", folder).stdout.splitlines()
+    assert "spec.scenes[1]: defaultScore is 0, and trial requests scored as low as -" in negative
+    assert too_high.startswith("Warning: ") and "spec.scenes[2]: defaultScore is 0.5" in too_high
+    assert verdict.startswith("No problem found")
 
 
 def test_plans_may_not_share_a_bucket(folder):

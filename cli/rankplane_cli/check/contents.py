@@ -3,16 +3,17 @@
 import os
 from collections.abc import Callable
 
-import pyarrow as pa
-
 from rankplane import storage
+from rankplane.bundles.tables import USER_NODE, Tables
 from rankplane.cache import Cache
 from rankplane.compiler.scenes.blueprint import Blueprint, Bundle
 from rankplane.compiler.scenes.prepare import check_versions, read_bundle
 from rankplane.contract.errors import InvalidError, UnavailableError, concerning
 from rankplane.contract.release import BundleRef, Release
 from rankplane.contract.sources import NO_ITEMS, Table
+from rankplane.stores.items import ItemTable
 from rankplane.stores.table import MappedTable, prepare_table
+from rankplane_cli.check.default_score import default_score_warning
 from rankplane_operator.api.bundle import ModelBundleSpec
 from rankplane_operator.api.service import RankServiceSpec
 
@@ -26,10 +27,10 @@ _COPIED_FACTS = ("featureVersion", "processorVersion")
 
 
 class Contents:
-    def __init__(self, cache: Cache, say: Callable[[str], None]) -> None:
-        self._cache, self._say = cache, say
+    def __init__(self, cache: Cache, say: Callable[[str], None], runs_models: bool) -> None:
+        self._cache, self._say, self._runs_models = cache, say, runs_models
         self._bundles: dict[str, Bundle] = {}
-        self._schemas: dict[tuple[str, str], pa.Schema] = {}
+        self._tables: dict[tuple[str, str], MappedTable] = {}
 
     def read_bundle(self, spec: ModelBundleSpec) -> None:
         self._approach(spec.uri)
@@ -42,24 +43,31 @@ class Contents:
                 )
 
     def read_table(self, table: Table) -> None:
-        if _key(table) not in self._schemas:
+        if _key(table) not in self._tables:
             if table != NO_ITEMS:
                 self._approach(table.uri)
-            self._schemas[_key(table)] = MappedTable(prepare_table(table, self._cache)).schema
+            self._tables[_key(table)] = MappedTable(prepare_table(table, self._cache))
 
-    def check_release(self, spec: RankServiceSpec, release: Release) -> None:
-        """Leaves out a scene with a bundle that was not read, and the columns of a table that was not."""
+    def check_release(self, spec: RankServiceSpec, release: Release) -> list[str]:
+        """Returns warnings. Leaves out a scene whose bundle was not read, and the columns of a table that was not."""
         bundles = {
             name: self._bundles[ref.sha256] for name, ref in release.bundles.items() if ref.sha256 in self._bundles
         }
-        tables = {store.name: _key(store.table) for store in spec.stores if store.table}
-        schemas = {name: self._schemas[key] for name, key in tables.items() if key in self._schemas}
+        keys = {store.name: _key(store.table) for store in spec.stores if store.table}
+        stores = {name: self._tables[key] for name, key in keys.items() if key in self._tables}
+        schemas = {name: table.schema for name, table in stores.items()}
+        items = self._tables.get(_key(spec.item_table))
+        item_schema, warnings = items.schema if items else None, []
         for name, bundle in bundles.items():
             with concerning(f'bundle "{name}"'):
                 check_versions(bundle.facts, spec.feature_versions)
         for scene in release.scenes:
             if bundles.keys() >= set(scene.bundle_names()):
-                Blueprint(release, scene, bundles, self._schemas.get(_key(spec.item_table)), schemas)
+                blueprint = Blueprint(release, scene, bundles, item_schema, schemas)
+                users = next((node.fetch.store for node in scene.nodes if node.fetch and node.name == USER_NODE), "")
+                tables = Tables(item_schema, ItemTable(items, self._cache) if items else None, stores.get(users))
+                warnings += [default_score_warning(blueprint, tables)] if self._runs_models else []
+        return list(filter(None, warnings))
 
     def _approach(self, uri: str) -> None:
         variables = _CREDENTIALS.get(uri.partition("://")[0], ())

@@ -12,6 +12,7 @@ class Findings:
     resources: int
     problems: list[str]
     unchecked: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @contextmanager
     def about(self, place: str) -> Iterator[None]:

@@ -21,12 +21,13 @@ from rankplane_operator.rollout.release.checks import check_release, check_servi
 from rankplane_operator.rollout.release.resolve import newest, resolve
 
 
-def check_files(paths: Sequence[Path], say: Callable[[str], None]) -> Findings:
+def check_files(paths: Sequence[Path], say: Callable[[str], None], runs_models: bool = False) -> Findings:
+    """`runs_models` forks, which is not safe beside gRPC's threads."""
     declared = read_files(paths)
     if not declared.resources and not declared.problems:
         raise InvalidError(f"There is no resource in {', '.join(map(str, paths))}. Subfolders need a -f of their own.")
     with tempfile.TemporaryDirectory(prefix="rankplane-") as cache:
-        return _Check(declared, Contents(Cache(Path(cache)), say)).run()
+        return _Check(declared, Contents(Cache(Path(cache)), say, runs_models)).run()
 
 
 class _Check:
@@ -64,11 +65,12 @@ class _Check:
         with about(self._place(service, "spec")):
             check_service(spec)
         for number, scene in enumerate(spec.scenes):
-            with about(self._place(service, f"spec.scenes[{number}]")):
+            with about(place := self._place(service, f"spec.scenes[{number}]")):
                 check_scene(scene, [store.name for store in spec.stores], [tower.name for tower in spec.towers])
                 if self._has_bundles(service, number):
                     alone = spec.model_copy(update={"scenes": [scene]})
-                    self._contents.check_release(spec, resolve(alone, self._bundles).release)
+                    warnings = self._contents.check_release(spec, resolve(alone, self._bundles).release)
+                    self._findings.warnings += [f"{place}: {warning}" for warning in warnings]
         if len(self._findings.problems) > problems or not all(map(self._is_resolvable, spec.scenes)):
             return False
         with about(self._place(service, "spec")):
@@ -82,7 +84,8 @@ class _Check:
         spec = self._services[name].spec
         check_plan(plan, spec, self._bundles)
         variant = variant_of(plan, resolve(spec, self._bundles), spec, self._bundles, [])
-        self._contents.check_release(spec, variant.release)
+        warnings = self._contents.check_release(spec, variant.release)
+        self._findings.warnings += [f"{self._place(plan, 'spec')}: {warning}" for warning in warnings]
 
     def _has_bundles(self, service: RankService, number: int) -> bool:
         scene = service.spec.scenes[number]

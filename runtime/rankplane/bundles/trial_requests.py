@@ -25,11 +25,11 @@ class TrialRequest(NamedTuple):
     """The sources whose fields are made up."""
 
 
-def made_up_requests(plan: FeaturePlan, tables: Tables) -> list[TrialRequest]:
+def made_up_requests(plan: FeaturePlan, tables: Tables, sizes: Sequence[int] = _MADE_UP_ROWS) -> list[TrialRequest]:
     """Of real users and items, where there are tables of them."""
     requests = []
-    users = tables.users.sample_keys(len(_MADE_UP_ROWS)) if tables.users else [""]
-    for seed, rows in enumerate(_MADE_UP_ROWS):
+    users = tables.users.sample_keys(len(sizes)) if tables.users else [""]
+    for seed, rows in enumerate(sizes):
         values = plan.example_values(rows, seed)
         picked = np.resize(tables.items.table.sample_rows(rows), rows) if tables.items else None
         real = _from_tables(plan, tables, str(users[seed % len(users)]), picked)
