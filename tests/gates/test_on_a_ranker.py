@@ -29,7 +29,15 @@ class Ranker:
         nodes = [{"name": "user", "fetch": {"store": "users", "key": key}}, {"name": "ctr", "model": model}]
         return release([{"name": "feed", "nodes": nodes, "score": score}], self.bundles, stores=self.stores)
 
-    def judged(self, candidate, shadow=0, canary=0):
+    def phased(self, main=1, **select):
+        nodes = [
+            {"name": "user", "fetch": {"store": "users", "key": "{request.user_id}"}},
+            {"name": "best", "select": select},
+            {"name": "ctr", "model": {"bundle": "ctr", "calibration": {"coefficient": main}}, "candidates": "best"},
+        ]
+        return release([{"name": "feed", "nodes": nodes, "score": "ctr.score"}], self.bundles, stores=self.stores)
+
+    def judged(self, candidate, shadow=0, canary=0, **gates):
         attempt = next(self.attempts)
         self.pod.settle(candidate=trial(candidate, attempt, shadow=shadow, canary=canary))
         step = Trial(self.stable, candidate, candidate.id, attempt, 1, canary)
@@ -37,7 +45,7 @@ class Ranker:
         def decided():
             for user in itertools.islice(self.users, 50):
                 self.pod.rank(user_id=user, item_ids=[5, 10, 20])
-            judgement = judge_step(Gates(min_requests=200), self.pod.report().evidence, step)
+            judgement = judge_step(Gates(min_requests=200, **gates), self.pod.report().evidence, step)
             return judgement.verdict != "NotEnoughEvidence" and judgement
 
         return eventually(decided, "a verdict")
@@ -68,3 +76,16 @@ def test_shadow_names_the_fault(ranker, fault, reason):
     judgement = ranker.judged(ranker.release(**fault), shadow=100)
     assert judgement.verdict == "Fail"
     assert reason in judgement.reason
+
+
+@pytest.mark.parametrize("shares", [{"shadow": 100}, {"canary": 50}], ids=["shadow", "canary"])
+def test_keeping_only_the_best_passes_although_their_mean_is_higher_and_hides_no_fault(ranker, shares):
+    best, shares = {"by": "item.price", "top": 2}, shares | {"max_latency_ratio": 1000}
+    judgement = ranker.judged(ranker.phased(**best), **shares)
+    assert judgement.verdict == "Pass", judgement.reason
+    assert "× the mean" in ranker.judged(ranker.phased(main=2, **best), **shares).reason
+
+
+def test_a_filter_that_keeps_nothing_fails(ranker):
+    judgement = ranker.judged(ranker.phased(where="item.price < 0"), shadow=100, max_latency_ratio=1000)
+    assert (judgement.verdict, judgement.reason[:11]) == ("Fail", "agrees 0.00")

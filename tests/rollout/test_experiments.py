@@ -2,6 +2,9 @@
 
 import pytest
 
+from rankplane.contract.release import Release
+from rankplane_operator.api.experiment import ExperimentPlanSpec
+from rankplane_operator.rollout.gates.selections import reselected
 from rankplane_operator.rollout.status.unclaimed import unclaimed
 from tests.support.fleet import WITH_APPROVAL, Fleet, conditions, running, scenes
 
@@ -27,6 +30,26 @@ def until(fleet, phase, name="trial"):
 
 def answering(fleet, name="trial"):
     return [name in pod.experiments() for pod in fleet.pods]
+
+
+def test_a_plan_that_keeps_fewer_is_not_judged_by_the_mean_of_its_survivors():
+    nodes = [
+        {"name": "pre", "model": {"bundle": "a"}},
+        {"name": "best", "select": {"where": "item.stock > 0", "by": "pre.score", "top": 200}},
+        {"name": "ctr", "model": {"bundle": "a"}, "candidates": "best"},
+    ]
+    bundles = {name: {"uri": "/models", "sha256": name * 64} for name in "ab"}
+    control = Release(format=1, scenes=[{"name": "feed", "nodes": nodes}], bundles=bundles)
+
+    def left_out(*nodes):
+        plan = ExperimentPlanSpec(service="shop", scene="feed", buckets={"from": 0, "to": 9}, nodes=nodes)
+        variant = control.model_copy(update={"scenes": [plan.laid_over(control.scenes[0])]})
+        assert variant.scenes[0].nodes[1].select.where == "item.stock > 0"
+        return reselected(control, variant, "feed", if_unchanged=True)
+
+    fewer = {"name": "best", "select": {"top": 20}}
+    assert left_out(fewer) == left_out({"name": "pre", "model": {"bundle": "b"}}) == {"ctr", "score"}
+    assert left_out(fewer, {"name": "ctr", "model": {"bundle": "b"}}) == left_out() == set()
 
 
 def test_a_plan_gets_traffic_only_once_it_is_warm_on_every_pod(fleet):

@@ -121,8 +121,9 @@ def _compare(pair: ShadowPair, name: str, old: Array, new: Array) -> _Order:
     places = Places.of(old), Places.of(new)
     overlap = _top_overlap(pair, name, *places)
     if len(old) < 2:
-        # Two long lists that have next to no candidate in common agree on nothing.
-        return _Order(None if overlap is None else 0.0, overlap)
+        # Two long lists that have next to no candidate in common agree on nothing, as does one that keeps none.
+        is_lost = not len(old) and len(pair.stable.predictions[name]) > 1
+        return _Order(0.0 if is_lost or overlap is not None else None, overlap)
     ranks = places[0].ranks(), places[1].ranks()
     agreed = agreement(*ranks)
     return _Order(None, None) if agreed is None else _Order(agreed, overlap, ranks, rank_grid(*ranks))

@@ -8,6 +8,7 @@ from rankplane.contract.report import ExperimentLoad
 from rankplane_operator.api.experiment import ExperimentPlan
 from rankplane_operator.api.meta import clipped
 from rankplane_operator.rollout.gates import Guarded, Judgement, judge_experiment
+from rankplane_operator.rollout.gates.selections import reselected
 from rankplane_operator.rollout.state.deadlines import missed_limit, placed
 from rankplane_operator.rollout.state.names import sentence
 from rankplane_operator.rollout.state.observed import Pod
@@ -36,7 +37,10 @@ def variant_load(pod: Pod, plan: AdmittedPlan, base: str) -> ExperimentLoad | No
 
 def guarded(state: ReconcileState, resource: ExperimentPlan, plan: AdmittedPlan) -> Guarded:
     settling = state.now < (plan.active_since or state.now) + seconds(state.spec.rollout.settle)
-    return Guarded(resource.name, plan.experiment.attempt, plan.variant, settling, resource.spec.score is None)
+    stable, variant, apart = state.record.stable, plan.experiment.variants.get(plan.base), frozenset[str]()
+    if stable and variant and stable.id == plan.base:
+        apart = reselected(stable.release, variant, plan.experiment.scene, if_unchanged=True)
+    return Guarded(resource.name, plan.experiment.attempt, plan.variant, settling, resource.spec.score is None, apart)
 
 
 def stop(plan: AdmittedPlan, cause: Literal["Guardrail", "Load", "Release"], message: str) -> AdmittedPlan:

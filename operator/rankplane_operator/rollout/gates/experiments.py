@@ -25,6 +25,8 @@ class Guarded(NamedTuple):
     settling: bool = False
     same_formula: bool = True
     """Another formula gives another score on purpose, so then only the models' outputs are compared."""
+    reselected: frozenset[str] = frozenset()
+    """The nodes, and perhaps the score, whose values differ because the plan keeps other candidates."""
 
 
 def experiment_evidence(evidence: Iterable[Evidence], guarded: Guarded) -> list[Evidence]:
@@ -45,7 +47,8 @@ def judge_experiment(gates: Gates, evidence: Iterable[Evidence], guarded: Guarde
     findings = [health.requests(sides)]
     if variant.total(kind.REQUESTS):
         findings += [scores.non_finite(sides), health.error_rate(sides), health.error_rate_increase(sides)]
-        findings += scores.coverage(sides) + scores.predictions(sides, () if guarded.same_formula else ("score",))
+        ignored = guarded.reselected if guarded.same_formula else guarded.reselected | {"score"}
+        findings += scores.coverage(sides) + scores.predictions(sides, ignored)
         findings += health.run_time(sides) if "max_latency_ratio" in gates.model_fields_set else []
         findings += [health.missed_deadlines(sides)] if "max_missed_deadline_increase" in gates.model_fields_set else []
         findings += [health.degraded_answers(sides)] if "max_degraded_increase" in gates.model_fields_set else []

@@ -33,10 +33,10 @@ def non_finite(sides: Comparison) -> Finding:
 
 
 def predictions(sides: Comparison, ignored: Collection[str] = ()) -> list[Finding]:
-    """Only what both sides predict can be compared."""
+    """Only what both sides predict can be compared. `ignored` names nodes, or the score."""
     findings = []
     for name in sides.candidate.subjects(kind.SCORED):
-        if name in ignored or not sides.baseline.total(f"{kind.SIZE}/{name}"):
+        if name.partition(".")[0] in ignored or not sides.baseline.total(f"{kind.SIZE}/{name}"):
             continue
         if sides.outputs.has_scale(name):
             findings += [_mean_ratio(sides, name), *_spread_ratio(sides, name), *_distance(sides, name)]

@@ -13,6 +13,7 @@ from rankplane_operator.rollout.gates.findings import Comparison, Finding, Judge
 from rankplane_operator.rollout.gates.formulas import is_same_formula, scored_by
 from rankplane_operator.rollout.gates.outcomes import outcome_findings
 from rankplane_operator.rollout.gates.queries import QueryResult, query_findings
+from rankplane_operator.rollout.gates.selections import reselected
 from rankplane_operator.rollout.gates.shadow import Shadow, by_scene
 from rankplane_operator.rollout.gates.side import Side
 
@@ -62,7 +63,7 @@ def judge_step(
     awaited = [scene for scene in changed if _traffic(comparisons[scene]) >= QUIET_SHARE * busiest]
     findings = []
     for scene, sides in comparisons.items():
-        found = _scene_findings(sides, trial.shadowed)
+        found = _scene_findings(sides, trial)
         findings += found if scene in awaited else vetoes(found)
     findings += _pair_findings(gates, of_attempt, trial, changed, awaited if paired else ())
     own = query_findings(gates.prometheus, queries or {})
@@ -75,7 +76,7 @@ def release_evidence(evidence: Iterable[Evidence], release: str, attempt: int) -
     return [part for part in evidence if (part.release, part.attempt, part.experiment) == (release, attempt, "")]
 
 
-def _scene_findings(sides: Comparison, shadowed: bool) -> list[Finding]:
+def _scene_findings(sides: Comparison, trial: Trial) -> list[Finding]:
     findings = [health.requests(sides)]
     if not sides.candidate.total(kind.REQUESTS):
         return findings
@@ -84,11 +85,18 @@ def _scene_findings(sides: Comparison, shadowed: bool) -> list[Finding]:
         return findings
     findings.append(health.error_rate_increase(sides))
     # Lost features come first, because they would explain the scores.
-    on_scores = scores.coverage(sides) + scores.predictions(sides)
+    on_scores = scores.coverage(sides) + scores.predictions(sides, _incomparable(sides, trial))
     if sides.paired:
         return findings + on_scores + vetoes(health.run_time(sides))
-    findings += vetoes(on_scores) if shadowed else on_scores
+    findings += vetoes(on_scores) if trial.shadowed else on_scores
     return [*findings, *health.run_time(sides), health.missed_deadlines(sides), health.degraded_answers(sides)]
+
+
+def _incomparable(sides: Comparison, trial: Trial) -> Collection[str]:
+    """A shadow step compares the candidates that both kept. Without one, a changed model is judged all the same."""
+    if sides.paired or all(scene.name != sides.scene for scene in trial.candidate.scenes):
+        return ()
+    return reselected(trial.stable, trial.candidate, sides.scene, if_unchanged=not trial.shadowed)
 
 
 def _pair_findings(
