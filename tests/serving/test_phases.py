@@ -4,13 +4,19 @@ import math
 import random
 
 import grpc
+import pyarrow as pa
 import pytest
 
+from rankplane.compiler.scenes.phases import Phases
 from rankplane.contract import ranker_pb2 as pb
+from rankplane.contract.scenes import Node
 from rankplane.contract.sources import NO_ITEMS
 from rankplane.contract.values import wire_value
+from rankplane.engine.context import Level
+from rankplane.telemetry.dump_reader import read_dump
 from tests.support.pod import one_model, release
 from tests.support.tiny import linear_bundle, write_items, write_table
+from tests.support.waiting import eventually
 
 NAN = math.nan
 BRANDS = {n: [None, "acme", "acme", "bolt", "cog"][n % 5] for n in range(1, 101)}
@@ -83,6 +89,49 @@ def test_a_score_that_reads_an_earlier_phase_alone_scores_all_of_it(pod, bundles
     assert response.scores == pytest.approx([0.01, 0.099, 0.05, 0.02, 0.07]) and not response.defaulted
     assert response.predictions["ctr.ctr"].values == pytest.approx([0, 0, -0.05, -0.02, -0.07])
     assert response.order == [4, 2, 3, 0]
+
+
+def test_a_select_reads_text_and_the_request_and_fuses_ranks(pod, bundles):
+    select = {"where": "item.brand != 'acme' and request.open", "by": "-rank(pre.score)", "top": 1}
+    pod.serve(phased(bundles, [PHASES[0], {"name": "best", "select": select}, PHASES[2]]))
+    opened, closed = (pod.rank(item_ids=[3, 11, 4], top=3, context={"open": wire_value(n)}) for n in (1, 0))
+    assert (opened.order, opened.defaulted, closed.order) == ([2, 0], [0, 1], [])
+
+
+def test_the_dump_has_each_models_own_candidates_and_no_prediction_that_was_not_made(pod, bundles, folder):
+    pod.serve(phased(bundles), dump={"percent": 100, "uri": str(folder / "dump")})
+    pod.rank(item_ids=[10, 99, 50, 999, 20, 70, 40])
+    pod.settle(dump=None)
+    eventually(lambda: len(list((folder / "dump").rglob("*.parquet"))) == 2, "a file for each model")
+    rows = {batch["node"][0].as_py(): pa.Table.from_batches([batch]) for batch in read_dump(str(folder / "dump"))}
+    assert rows["ctr"]["position"].to_pylist() == [2, 5, 6]
+    assert rows["ctr"]["prediction:pre.ctr"].to_pylist() == pytest.approx([0.05, 0.07, 0.04])
+    assert rows["pre"]["position"].to_pylist() == [0, 1, 2, 4, 5, 6]
+    assert rows["pre"]["prediction:score"].to_pylist() == pytest.approx([None, None, -0.05, None, -0.07, -0.04])
+
+
+def test_the_ladder_shrinks_the_last_phase_first():
+    nodes = [
+        Node(name="wide", select={"by": "item.price", "top": 1000}),
+        Node(name="pre", model={"bundle": "v1"}, candidates="wide"),
+        Node(name="narrow", select={"by": "pre.score", "top": 200}),
+        Node(name="ctr", model={"bundle": "v1"}, candidates="narrow"),
+    ]
+    reads = {"wide": [], "pre": [], "narrow": ["pre.score"], "ctr": []}
+    halving, truncating = (Phases(nodes, reads, truncate_to) for truncate_to in (None, 50))
+    assert (halving.tops("wide")[:3], halving.tops("narrow")[:3]) == ([1000, 1000, 500], [200, 100, 100])
+    assert (truncating.tops("wide")[:3], truncating.tops("narrow")[:3]) == ([1000, 1000, 50], [200, 50, 50])
+    assert truncating.truncates_from == Level.LIGHT
+
+
+def test_under_overload_the_last_phase_keeps_the_best_of_the_whole_first(pod, bundles, folder):
+    heavy = {"heavy": linear_bundle(folder, "heavy", {"item.price": 0.001, "candidate.bid": 1}, busywork=12)}
+    best = {"name": "best", "select": {"by": "pre.score", "top": 1000}}
+    pod.serve(phased(bundles | heavy, [PHASES[0], best, PHASES[2] | {"model": {"bundle": "heavy"}}]))
+    request = pb.RankRequest(item_ids=list(range(1, 101)) * 20, top=1)
+    responses = [call.result() for call in [pod.method("Rank").future(request, timeout=60) for _ in range(150)]]
+    shrunk = [each for each in responses if each.provenance.degradation == pb.DEGRADATION_TRUNCATED]
+    assert {(len(each.defaulted), *each.order) for each in shrunk} == {(1500, 99)}
 
 
 def random_scene(rng, name):

@@ -194,6 +194,20 @@ def test_a_feature_service_gives_fields_for_the_request_and_for_each_candidate_o
     assert (too_few.scores, too_few.late_nodes) == ([2, 2, 2], ["stock"])
 
 
+def test_a_feature_service_after_a_select_is_asked_about_the_survivors_alone(pod):
+    seen = []
+
+    def get(asked, _):
+        seen.append((asked.request.item_ids[:], asked.request.candidate_fields["shop"].texts.values[:]))
+        return FeaturesResponse(candidate_fields={"left": wire_value([10 * item for item in asked.request.item_ids])})
+
+    port, best = free_port(), {"name": "best", "select": {"by": "item.price", "top": 2}}
+    with feature_service(get, port):
+        serve(pod, [best, call("stock", port, True, candidates="best")], "stock.left")
+        answer = ask(pod, items=[4, 999, 1, 2], candidate_fields={"shop": wire_value(["a", "b", "c", "d"])})
+    assert (answer.scores, seen[-1]) == ([40, 0, 0, 20], ([4, 2], ["a", "d"]))
+
+
 def test_the_trace_context_reaches_a_feature_service_and_an_inference_server(pod, tmp_path):
     parent, seen = ("traceparent", f"00-{'1' * 32}-{'2' * 16}-01"), {}
 

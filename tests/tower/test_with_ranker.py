@@ -20,6 +20,7 @@ from tests.support.tiny import linear_bundle, write_items
 from tests.support.waiting import eventually, free_port, unavailable
 
 MAX_ROWS = 16
+BEST_TWO = {"name": "best", "select": {"by": "item.price", "top": 2}}
 LIGHT = {"light": {"bundle": "light"}}
 
 
@@ -40,6 +41,7 @@ def stable(bundles):
     scenes = [
         scene("local"),
         scene("tower", on_tower),
+        {"name": "phased", "nodes": [BEST_TWO, scene("", on_tower)["nodes"][0] | {"candidates": "best"}]},
         scene("hasty", on_tower | LIGHT, deadline="500ms"),
         scene("hasty-alone", on_tower, deadline="500ms", defaultScore=-1),
     ]
@@ -103,6 +105,10 @@ def assert_falls_back(ranker):
 def batches(tower):
     samples = dict(line.split(" ") for line in tower.metrics().splitlines() if line.startswith("rankplane_tower"))
     return np.array([float(samples[f"rankplane_tower_{name}_count"]) for name in ("batch_rows", "queue_seconds")])
+
+
+def test_a_tower_scores_the_survivors_of_a_select(ranker):
+    assert rank(ranker, "phased").scores == pytest.approx([0, *rank(ranker, "local").scores[1:]], abs=1e-5)
 
 
 def test_a_tower_gives_the_scores_in_process_whatever_else_is_in_the_batch(ranker, tower):

@@ -55,8 +55,11 @@ class Items(Table):
         return digest(self.wire())
 
 
-NO_ITEMS = Items(uri="none:", key="(none)", max_row_drop_percent=100)
-"""Stands for the table of a service that has none, in records and assignments. It has one row and no fields."""
+NO_ITEMS = Items(uri="(no spec.items, which needs pods of 0.2; set spec.image)", key="(none)", max_row_drop_percent=100)
+"""Stands for the table of a service that has none, in records and assignments. It has one row and no fields.
+
+An older pod tries to read it, and its error quotes the URI. Records hold it, so it must not change.
+"""
 
 
 class Redis(Model):
