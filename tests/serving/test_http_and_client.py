@@ -19,6 +19,7 @@ from google.protobuf import json_format
 
 from rankplane import AsyncClient, Client, InvalidError, RequestError, UnavailableError
 from rankplane.bundles.build import build_bundle
+from rankplane.client.messages import rank_request
 from rankplane.contract import ranker_pb2 as pb
 from rankplane.contract.values import plain_value, python_value
 from tests.support.certificates import certify
@@ -187,7 +188,7 @@ def test_the_clients_mistakes_are_named(client):
         (lambda: client.rank([1.5]), "items must be"),
         (lambda: client.rank("abc"), "items must be a list"),
         (lambda: client.rank([1], context={"when": object()}), r"context\['when'\] must be"),
-        (lambda: client.rank([1], context=[1]), "context cannot be a list"),
+        (lambda: client.rank([1], context=[1]), "context must be a dict"),
         (lambda: client.rank([1], scene="fed"), "'fed'"),
         (lambda: client.feedback(result, [30]), "shown holds 30"),
         (lambda: client.feedback(result, [10], [20]), "positive holds 20"),
@@ -209,11 +210,29 @@ def test_the_clients_mistakes_are_named(client):
         (np.array([[1, 2], [3, 4]]), ["[1, 2]", "[3, 4]"]),
         ({"shoes": np.float32(0.5)}, '{"shoes": 0.5}'),
         (["a", None], ["a", ""]),
+        (["a", np.nan], ["a", ""]),
+        ([np.array([1]), np.nan], ["[1]", ""]),
+        ({np.int64(3): [np.int8(1)]}, '{"3": [1]}'),
+        (pa.chunked_array([[1], [2]]), [1, 2]),
+        (pa.scalar("a"), "a"),
         ([1, None], pytest.approx([1, np.nan], nan_ok=True)),
     ],
 )
 def test_plain_values_become_what_features_read(plain, sent):
     assert python_value(plain_value(plain, "x")) == sent
+
+
+def test_items_and_their_fields_come_from_an_arrow_table():
+    table = pa.table({"id": [4, 5], "bid": [0.5, 2.0]})
+    request = rank_request(table["id"], {"candidate_fields": table.select(["bid"]), "user_id": table["id"][0]})
+    assert (request.item_ids, request.user_id) == ([4, 5], "4")
+    assert python_value(request.candidate_fields["bid"]) == [0.5, 2.0]
+
+
+@pytest.mark.parametrize("items", [np.array([[1], [2]]), [{"id": 1}], ["a", None], [1, "a"]])
+def test_what_is_not_a_list_of_keys_is_refused_and_never_sent_as_text(items):
+    with pytest.raises(RequestError, match="all integers or all texts"):
+        rank_request(items, {})
 
 
 def test_importing_the_client_loads_no_numerical_library_and_changes_no_thread_count():

@@ -62,9 +62,12 @@ class EmbeddingResult:
 
 def rank_request(items: Iterable[Item], options: RankOptions) -> pb.RankRequest:
     request = pb.RankRequest()
-    candidates = plain_value(_listed(items, "items"), "items")
-    if candidates.WhichOneof("kind") == "numbers":
-        raise RequestError("items must be the item table's keys: all integers or all texts")
+    keys = _listed(items, "items")
+    kinds = set(map(type, keys))
+    if not (kinds <= {int} or kinds <= {str}):
+        found = " and ".join(sorted(kind.__name__ for kind in kinds))
+        raise RequestError(f"items must be the item table's keys: all integers or all texts. It holds {found} values")
+    candidates = plain_value(keys, "items")
     request.item_ids.extend(candidates.integers.values)
     request.item_keys.extend(candidates.texts.values)
     _set_options(request, options, RankOptions.__optional_keys__)
@@ -137,8 +140,8 @@ def _set_options(request: Any, options: Mapping[str, Any], known: frozenset[str]
             continue
         try:
             if name in ("context", "candidate_fields"):
-                for field, each in value.items():
-                    if each is not None:
+                for field, given in _by_field(value, name).items():
+                    if (each := unwrapped(given)) is not None:
                         getattr(request, name)[field].CopyFrom(plain_value(each, f"{name}[{field!r}]"))
             elif name == "prerank_scores":
                 request.prerank_scores.extend(_listed(value, name))
@@ -151,8 +154,19 @@ def _set_options(request: Any, options: Mapping[str, Any], known: frozenset[str]
     request.request_id = request.request_id or uuid.uuid4().hex
 
 
+def _by_field(fields: Any, name: str) -> Any:
+    """A dict, or a frame of pandas, Arrow or Polars."""
+    if hasattr(fields, "items"):
+        return fields
+    for method in ("to_pydict", "to_dict"):
+        if hasattr(fields, method):
+            return getattr(fields, method)()
+    each = "value" if name == "context" else "list with one value for each item"
+    raise RequestError(f"{name} must be a dict from each field's name to its {each}")
+
+
 def _listed(values: Any, name: str) -> list[Any]:
     values = unwrapped(values)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise RequestError(f"{name} must be a list or an array")
-    return list(values)
+    return list(map(unwrapped, values))

@@ -10,6 +10,8 @@ from rankplane.contract.ranker_pb2 import Integers, Numbers, Texts, Value
 
 _LISTS = ("texts", "integers", "numbers")
 _LARGEST_EXACT_FLOAT32 = 1 << 24
+_PLAIN = {str, int, float, list, dict, type(None)}
+_TO_PYTHON = ("tolist", "to_pylist", "to_list", "as_py")
 
 
 def python_value(value: Value) -> Any:
@@ -62,18 +64,26 @@ def plain_value(value: Any, place: str) -> Value:
 
 
 def unwrapped(value: Any) -> Any:
-    """An array or a scalar of numpy, pandas, Arrow or PyTorch as plain Python, without importing any of them."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    """An array or a scalar of numpy, pandas, Arrow, Polars or PyTorch as plain Python, without importing any."""
+    if type(value) in _PLAIN:
+        return value
+    for method in _TO_PYTHON:
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return None if type(value).__name__ == "NAType" else value
 
 
 def _plain_list(elements: Sequence[Any]) -> Value:
-    if not set(map(type, elements)) <= {str, int, float}:
+    if not set(map(type, elements)) <= _PLAIN:
         elements = [int(each) if isinstance(each, bool) else each for each in map(unwrapped, elements)]
     kinds = set(map(type, elements))
     if kinds <= {int}:
         return Value(integers=Integers(values=elements))
     if kinds <= {int, float}:
         return Value(numbers=Numbers(values=elements))
+    if float in kinds:  # pandas marks a gap among texts or lists with NaN
+        elements = [None if isinstance(each, float) and math.isnan(each) else each for each in elements]
+        kinds = set(map(type, elements))
     kinds.discard(type(None))
     if kinds == {int} and any(abs(each or 0) > _LARGEST_EXACT_FLOAT32 for each in elements):
         raise TypeError  # as floats, which a gap needs, these would be other numbers
@@ -87,4 +97,14 @@ def _plain_list(elements: Sequence[Any]) -> Value:
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else dict(each))
+    try:
+        return json.dumps(value)
+    except TypeError:
+        return json.dumps(_plain(value))
+
+
+def _plain(value: Any) -> Any:
+    value = unwrapped(value)
+    if isinstance(value, Mapping):
+        return {unwrapped(key): _plain(each) for key, each in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
