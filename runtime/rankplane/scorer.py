@@ -5,8 +5,8 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rankplane.serving.in_process import InProcessRanker
 
 _DEADLINE = "1h"
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 
 
 class Scorer:
@@ -35,7 +36,7 @@ class Scorer:
         paths = [Path(each).expanduser() for each in files]
         if not paths:
             raise InvalidError("Scorer needs a folder of resources, such as the one that `rankplane init` writes.")
-        with ExitStack() as resources:
+        with _own_environment(), ExitStack() as resources:
             self._call = _start(paths, service, resources).call
             self._close = weakref.finalize(self, resources.pop_all().close)
 
@@ -56,6 +57,17 @@ class Scorer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@contextmanager
+def _own_environment() -> Iterator[None]:
+    """Importing a pod's code limits BLAS to one thread, which must not reach the user's libraries and children."""
+    is_set = _BLAS_THREADS in os.environ
+    try:
+        yield
+    finally:
+        if not is_set:
+            os.environ.pop(_BLAS_THREADS, None)
 
 
 def _start(paths: list[Path], name: str, resources: ExitStack) -> "InProcessRanker":

@@ -73,6 +73,16 @@ def test_a_model_that_gives_only_nan_is_refused_with_its_likely_cause(tmp_path):
     assert '"ctr" is NaN for every candidate. Look for NaN in its weights' in refusal(tmp_path)
 
 
+def test_scores_that_are_nan_for_some_users_are_traced_to_their_input(tmp_path):
+    graph, lines = Graph(), []
+    clicks, price = graph.input("clicks", 1, dtype=np.float32), graph.input("price", 1, dtype=np.float32)
+    features = {"clicks": "op: identity, input: user.clicks", "price": "op: identity, input: item.price"}
+    source = model_folder(tmp_path / "model", graph, features, ctr=graph.Mul(price, graph.Div(clicks, clicks)))
+    users = write_table(tmp_path / "users.parquet", "id", id=[1, 2], clicks=[3.0, 0.0])["uri"]
+    build_bundle(source, "ctr", tmp_path / "out", lines.append, users=users, user_key="id")
+    assert 'Warning: some scores are not finite, because the input "clicks" is 0. ' in "\n".join(lines)
+
+
 def test_trees_whose_base_value_is_nan_are_pointed_to_the_recipe(tmp_path, request):
     model = onnx.load(request.config.rootpath / "tests/models/fixtures/xgboost-ranker/model.onnx")
     next(each for each in model.graph.node[0].attribute if each.name == "base_values").floats[:] = [np.nan]

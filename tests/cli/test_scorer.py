@@ -1,5 +1,8 @@
 """The in-process scorer, on a folder that `init` wrote."""
 
+import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -39,6 +42,8 @@ async def test_it_answers_as_a_pod_does_even_inside_a_running_loop(folder, tmp_p
         many = scorer.rank(np.arange(20_000) % 100 + 1, user_id=7, context={"boost": 1})
         assert (many.scores[-1], many.defaulted) == (3000, [])
         assert scorer.embedding(user_id=7, context={"boost": 2}).vector == [60, *[0] * 7]
+        with pytest.raises(UnavailableError, match="not finite"):
+            scorer.embedding(user_id=7, context={"boost": float("inf")})
         with pytest.raises(RequestError, match=r"request\.boost"):
             scorer.rank([1], context={"boost": "high"})
         assert pa.cpu_count() == threads
@@ -47,6 +52,12 @@ async def test_it_answers_as_a_pod_does_even_inside_a_running_loop(folder, tmp_p
         scorer.rank([1])
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     assert not list(tmp_path.iterdir())
+
+
+def test_it_leaves_the_users_thread_settings_alone(folder):
+    code = "import os, sys, rankplane; rankplane.Scorer(sys.argv[1]); print(os.environ.get('OPENBLAS_NUM_THREADS'))"
+    environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_NUM_THREADS"}
+    assert subprocess.check_output([sys.executable, "-c", code, folder], text=True, env=environment) == "None\n"
 
 
 def test_what_keeps_it_from_loading_is_raised(folder, tmp_path):

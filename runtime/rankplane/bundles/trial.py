@@ -14,14 +14,17 @@ from rankplane.bundles.warmup import WARMUP_FILE
 from rankplane.columns import Layout, Sample
 from rankplane.compiler.features.file import FeatureFile
 from rankplane.compiler.features.plan import FeaturePlan
+from rankplane.compiler.models.blame import Feeds, blame
 from rankplane.compiler.models.crashes import find_crashes
 from rankplane.compiler.models.embedding import EmbeddingError, possible_embeddings
 from rankplane.compiler.models.exported import MODEL_FILE
 from rankplane.compiler.models.normalise import normalise
 from rankplane.compiler.models.prepare import prepare_model
 from rankplane.compiler.models.topology import attributes
+from rankplane.compiler.models.whole import open_whole
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.engine.models.inputs import model_feeds, read_outputs
 from rankplane.engine.models.local import LocalModel
 from rankplane.engine.models.signature import SETTINGS_FILE, Signature
 
@@ -95,8 +98,26 @@ def try_model(folder: Path, plan: FeaturePlan, samples: Sequence[Sample]) -> lis
     if nodes := sorted(plan.fields.keys() - OWN_SCOPES.keys()):
         lines.append(f"The scene needs these nodes: {', '.join(nodes)}.")
     if not all(np.isfinite(scores).all() for scores in outputs):
-        lines.append("Warning: some scores are not finite. In a pod, such a candidate gets the default score.")
+        lines.append(
+            f"Warning: some scores are not finite{_cause_of_some(folder, plan.layout, samples)}. In a pod, such a "
+            "candidate gets the default score. Make the model handle those values, for example by clamping a length "
+            "that it divides by, or replace them with `default` in features.yaml."
+        )
     return lines
+
+
+def _cause_of_some(folder: Path, layout: Layout, samples: Sequence[Sample]) -> str:
+    """Of the first request with a score that is not finite."""
+    model = open_whole(folder)
+
+    def fails(feeds: Feeds) -> bool:
+        try:
+            return not all(np.isfinite(each).all() for each in read_outputs(model.signature, model.run(feeds)))
+        except InvalidError:  # ones may not suit an input
+            return False
+
+    requests = (model_feeds(model.signature.inputs, layout, each.blocks, each.rows) for each in samples)
+    return next((f", {blame(fails, layout, feeds)}" for feeds in requests if fails(feeds)), "")
 
 
 def embedding_advice(folder: Path, layout: Layout, sample: Sample) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import grpc
+import numpy as np
 import pyarrow as pa
 from prometheus_client.core import Metric
 
@@ -149,6 +150,10 @@ class Ranker:
         if EMBEDDING not in execution.results:
             cause = error if isinstance(error, RankplaneError | None) else repr(error)
             raise UnavailableError(f"no embedding: {cause or 'the time ran out'}")
+        if not np.isfinite(execution.results[EMBEDDING]).all():
+            raise UnavailableError(
+                "no embedding: the model's vector for this request is not finite, as after a mean of an empty list"
+            )
         provenance = Provenance(
             release=release.id,
             scene=name,
