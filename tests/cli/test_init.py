@@ -20,7 +20,7 @@ def tables(tmp_path):
     ids = np.arange(10)
     items = {"item_id": ids, "Price": ids / 10, "cate": ids % 3, "brand": list("abcdefghij"), "seller": ids * 1000}
     items |= {"tags": [[1, 2]] * 10, "age": ids, "weight": ids / 3, "stars": np.where(ids > 0, ids, np.nan)}
-    users = {"id": ["u1", "u2"], "level": [3, 4], "hist": [[1, 2, 3], []], "age": [7, 8]}
+    users = {"id": ["u1", "u2"], "level": [3, 4], "hist": [[], [1, 2, 3]], "age": [7, 8]}
     return {
         "items": write_table(tmp_path / "items.parquet", "item_id", **items)["uri"],
         "key": "item_id",
@@ -70,7 +70,8 @@ def test_inputs_are_matched_by_name_type_and_shape_and_the_guesses_are_said(tmp_
     for guess in ('"price" is item.Price', '"hist_cate" is item.cate of each item in user.hist', 'no table has "tab"'):
         assert f"Guessed: {guess}" in said
     out = tables["out"]
-    assert json.loads((out / "request.json").read_text())["context"].keys() == {"tab", "hour"}
+    first = json.loads((out / "request.json").read_text())
+    assert (first["userId"], first["context"].keys()) == ("u2", {"tab", "hour"})
     assert {each.user_id for each in read_requests(out / "requests.jsonl")} == {"u1", "u2"}
     assert yaml.safe_load((out / "service.yaml").read_text())["metadata"]["name"] == "my-shop"
     assert (out / "bundles/v1/weights.data").exists()
@@ -100,6 +101,7 @@ def test_what_only_training_knows_is_marked_and_left_to_the_caller(tmp_path, tab
         assert f"TODO: {todo}" in said
         assert f"# TODO: {todo}" in marked
     assert "marks 6 TODO" in said
+    assert "users.parquet" in (tables["out"] / "service.yaml").read_text(), "for when the TODOs are filled in"
 
 
 @pytest.mark.parametrize(

@@ -81,14 +81,14 @@ def write_folder(start: Start, say: Say, screen: bool = False) -> None:
         shutil.copyfile(path, folder / name)
     _write(folder / FILE_NAME, _feature_file(matches))
     _write(folder / SETTINGS_FILE, "".join(f"# {note}\n" for note in notes) + as_terse_yaml(settings))
-    _write(
-        start.out / "service.yaml", as_terse_yaml(_service(start, any(each.source == USER_NODE for each in matches)))
-    )
+    todos = sum(note.todo for each in matches for note in each.notes)
+    may_read_users = todos > 0 or any(each.source == USER_NODE for each in matches)
+    _write(start.out / "service.yaml", as_terse_yaml(_service(start, may_read_users)))
     _write(start.out / "request.json", json.dumps(first) + "\n")
     write_requests(start.out / "requests.jsonl", requests)
     _describe(matches, notes, say)
     _build(start, say, screen)
-    _say_what_is_next(start, sum(note.todo for each in matches for note in each.notes), say)
+    _say_what_is_next(start, todos, say)
 
 
 def _note_problems(start: Start, problems: Problems) -> None:
@@ -188,7 +188,8 @@ def _build_command(start: Start, version: str) -> str:
 def _say_what_is_next(start: Start, todos: int, say: Say) -> None:
     say("")
     if todos:
-        say(f"{start.out / 'model' / FILE_NAME} marks {todos} TODO. It serves, but callers must send those inputs.")
+        say(f"{start.out / 'model' / FILE_NAME} marks {todos} TODO.")
+        say("Until they are done, a request that does not send those inputs itself gets scores that mean nothing.")
     say(f"After any edit to {start.out / 'model'}, build it again:")
     say(f"  {_build_command(start, 'v2')}")
     say("Serve it, and call it:")

@@ -1,9 +1,10 @@
 """Sample requests for a new service: real users and items, and made-up values for what the caller sends."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
+from rankplane.bundles.tables import USER_NODE
 from rankplane.client.messages import rank_request
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.stores.table import MappedTable
@@ -20,6 +21,8 @@ def sample_requests(
     """A short one in plain JSON, for curl, and many for `rankplane load`."""
     rng, keys = random.Random(0), items.sample_keys(_REQUESTS * _CANDIDATES)
     people = [str(key) for key in users.sample_keys(_REQUESTS)] if users else ["1"]
+    if users:
+        people.sort(key=_gaps_of(users, matches))
     key_field = "itemKeys" if items.has_text_keys else "itemIds"
 
     def body(number: int, count: int) -> dict[str, Any]:
@@ -37,6 +40,13 @@ def sample_requests(
         options: Any = {"user_id": each["userId"], "request_id": f"sample-{number}", **sent}
         requests.append(rank_request(each[key_field], options))
     return first, requests
+
+
+def _gaps_of(users: MappedTable, matches: Sequence[Match]) -> Callable[[str], int]:
+    """Counts a user's missing values and empty lists. The first answer should not be that for a user with no past."""
+    fields = list({each.field.partition(".")[2] for each in matches if each.source == USER_NODE})
+    read = users.reader(fields)
+    return lambda key: len(fields) - sum(not isinstance(each, Sized) or len(each) > 0 for each in read(key).values())
 
 
 def _value(match: Match, rng: random.Random) -> Any:

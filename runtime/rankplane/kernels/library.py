@@ -124,7 +124,10 @@ def _verified(path: Path) -> bytes:
 
 
 def _build(*step: str, given: bytes = b"") -> bytes:
-    _log.info("compiling the kernels (%s), which is done once", " for ".join(step[:2]))
+    if step == ("portable",):  # A warning is shown even where logging is not set up: in commands and notebooks.
+        _log.warning("Compiling Rankplane's kernels. This is done once, and takes about half a minute.")
+    else:
+        _log.info("compiling the kernels for %s, which is done once", step[1])
     command = [sys.executable, "-P", "-m", "rankplane.kernels.build", *step]
     done = subprocess.run(command, input=given, capture_output=True, env=os.environ | _NUMBA_SETTINGS)
     if done.returncode:

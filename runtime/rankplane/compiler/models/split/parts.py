@@ -160,8 +160,8 @@ def _report(
     request, item, candidate = (work.get(part, 0) / max(1, sum(work.values())) for part in _SCOPED_PARTS)
     tables = {each.name for each in exported.graph.initializer}
     blocked = [
-        f'{node.op_type} "{node.name or node.output[0]}" needs values of several scopes at once, so what follows it '
-        "runs for each candidate."
+        f"{node.op_type} \"{node.name or node.output[0]}\" mixes the request's values with a candidate's, so what "
+        "follows it runs for each candidate."
         for node in meetings[:_MAX_MEETINGS]
     ]
     if len(meetings) > _MAX_MEETINGS:
