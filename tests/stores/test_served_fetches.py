@@ -16,9 +16,10 @@ from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.values import wire_value
 from rankplane.engine.context import Level
 from rankplane_cli.main import app
-from tests.support.pod import Pod, release, traffic
+from tests.support.certificates import certify
+from tests.support.pod import Pod, release, traffic, trial
 from tests.support.tiny import linear_bundle, write_items, write_table
-from tests.support.valkey import valkey_cluster
+from tests.support.valkey import Valkey, valkey_cluster
 from tests.support.waiting import eventually, free_port
 
 USER = {"name": "user", "fetch": {"store": "profiles", "key": "user:{request.user_id}"}}
@@ -28,7 +29,7 @@ SCORE = "item.price + user.spend + category.boost"
 
 @pytest.fixture(scope="module")
 def pod(folder):
-    with Pod(folder / "pod") as running:
+    with Pod(folder / "pod", secrets=folder / "secrets") as running:
         running.assign(items=write_items(folder / "items.parquet"))
         yield running
 
@@ -170,6 +171,22 @@ def feature_service(get, port):
             server.stop(0).wait()
 
 
+def test_a_release_waits_for_its_stores_secret_and_goes_on_when_it_arrives(pod, tmp_path):
+    mount = pod.settings.secrets / "late"
+    (mount / "..data").mkdir(parents=True)
+    with Valkey(tmp_path, password="sesame") as valkey:
+        fill(valkey)
+        serve(pod, [USER], "item.price", redis={"url": valkey.url})
+        stores = [{"name": "profiles", "redis": {"url": valkey.url, "secretRef": {"name": "late"}}}]
+        candidate = release([{"name": "feed", "nodes": [USER], "score": "user.spend"}], {}, stores=stores)
+        waiting = pod.settle(candidate=trial(candidate)).releases[1]
+        assert waiting.state == "Retrying" and 'Secret "late" does not exist' in waiting.error
+        (mount / "password").write_text("sesame")
+        pod.wait_for(lambda report: report.releases[1].state == "Warm", "the next try")
+        pod.serve(candidate)
+        assert ask(pod).scores == [100] * 3
+
+
 def call(name, port, per_candidate=False, **more):
     return {"name": name, "call": {"target": f"127.0.0.1:{port}", "perCandidate": per_candidate}, **more}
 
@@ -208,7 +225,7 @@ def test_a_feature_service_after_a_select_is_asked_about_the_survivors_alone(pod
     assert (answer.scores, seen[-1]) == ([40, 0, 0, 20], ([4, 2], ["a", "d"]))
 
 
-def test_the_trace_context_reaches_a_feature_service_and_an_inference_server(pod, tmp_path):
+def test_the_trace_context_reaches_a_feature_service_and_an_inference_server_over_tls(pod, tmp_path):
     parent, seen = ("traceparent", f"00-{'1' * 32}-{'2' * 16}-01"), {}
 
     def note(name):
@@ -222,11 +239,14 @@ def test_the_trace_context_reaches_a_feature_service_and_an_inference_server(pod
     handlers = [grpc.method_handlers_generic_handler(service, {name: note(name)}) for service, name in methods.items()]
     with ThreadPoolExecutor(2) as threads:
         server = grpc.server(threads, handlers)
-        port = server.add_insecure_port("127.0.0.1:0")
+        certificate, key = certify(pod.settings.secrets / "peer", "peer")
+        credentials = grpc.ssl_server_credentials([(key, certificate)], certificate, require_client_auth=True)
+        port = server.add_secure_port("127.0.0.1:0", credentials)
         server.start()
-        model = {"bundle": "v1", "server": {"target": f"127.0.0.1:{port}", "model": "m", "version": "1"}}
+        peer = {"target": f"127.0.0.1:{port}", "tls": {"secretRef": {"name": "peer"}, "serverName": "shop.test"}}
+        model = {"bundle": "v1", "server": peer | {"model": "m", "version": "1"}}
         bundles = {"v1": linear_bundle(tmp_path, "v1", {"intent.x": 1})}
-        serve(pod, [call("intent", port), {"name": "ctr", "model": model}], "ctr.score", bundles)
+        serve(pod, [{"name": "intent", "call": peer}, {"name": "ctr", "model": model}], "ctr.score", bundles)
         ask(pod, metadata=[parent, ("tracestate", "a=b"), ("authorization", "private")])
         server.stop(0).wait()
     for name in methods.values():
