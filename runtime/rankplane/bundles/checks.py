@@ -56,8 +56,8 @@ class FolderCheck:
             self._suggest_embedding(plan)
         if not (features and signature and plan):
             return model
-        gives = ", ".join(signature.outputs)
-        self._say(f'{len(signature.inputs)} inputs, feature version "{features.version}"; gives {gives}.')
+        count, gives = len(signature.inputs), ", ".join(signature.outputs)
+        self._say(f'{count} input{"s" * (count > 1)}, feature version "{features.version}"; gives {gives}.')
         for warning in narrowing_warnings(features, signature.inputs, self._tables.column):
             self._say(f"Warning: {warning}")
         rows = None

@@ -101,7 +101,7 @@ def try_model(folder: Path, plan: FeaturePlan, samples: Sequence[Sample]) -> lis
         lines.append(
             f"Warning: some scores are not finite{_cause_of_some(folder, plan.layout, samples)}. In a pod, such a "
             "candidate gets the default score. Make the model handle those values, for example by clamping a length "
-            "that it divides by, or replace them with `default` in features.yaml."
+            "that it divides by, or replace them with `default` or `pad` in features.yaml."
         )
     return lines
 
