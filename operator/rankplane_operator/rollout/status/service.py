@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from rankplane.contract.sources import NO_ITEMS
 from rankplane_operator.api.gates import GateReading
 from rankplane_operator.api.meta import Time, clipped, timestamp
 from rankplane_operator.api.service_status import (
@@ -179,6 +180,6 @@ def _snapshot(state: ReconcileState) -> SnapshotStatus | None:
     items = state.record.items
     loads = [pod.report.snapshot for pod in state.fleet.rankers if pod.report and pod.report.snapshot]
     serving = items.id if loads else ""
-    if not (rows := [load.rows for load in loads if load.id == serving]):
+    if items == NO_ITEMS or not (rows := [load.rows for load in loads if load.id == serving]):
         return None
     return SnapshotStatus(uri=items.uri.partition("?")[0], version=items.version, rows=max(rows))
