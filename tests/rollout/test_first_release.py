@@ -17,6 +17,13 @@ def test_it_becomes_stable_once_one_pod_has_warmed_it():
     assert fleet.status.stable.pods == fleet.status.ready_replicas == 3
 
 
+def test_a_service_needs_no_item_table_and_can_gain_one():
+    fleet = Fleet(items=None).until("Ready")
+    assert (fleet.serving(), fleet.status.snapshot) == ({"ctr-v1"}, None)
+    fleet.edit(items={"uri": "items-1", "key": "id"})
+    assert fleet.ticks(1).until("Ready").status.snapshot.uri == "items-1"
+
+
 def test_the_service_may_be_applied_before_its_bundle():
     fleet = Fleet(scenes=scenes("ctr-v2")).ticks(3)
     assert (fleet.status.phase, conditions(fleet.service)["Reconciling"]) == ("Pending", "True")

@@ -182,6 +182,11 @@ async def test_the_asyncio_client_does_the_same(pod):
             await client.rank([1], scene="ads")
 
 
+def test_top_gives_the_order_over_http_and_to_the_client(pod, client):
+    assert post(pod, "/v1/rank", {"itemIds": [10, 999, 30], "top": 3})[1]["order"] == [2, 0, 1]
+    assert client.rank([10, 999, 30], top=2).top == [30, 10]
+
+
 def test_the_clients_mistakes_are_named(client):
     result = client.rank([10, 20])
     for call, message in [
