@@ -61,11 +61,15 @@ class Slot(NamedTuple):
 
 
 class RaggedSlot(NamedTuple):
-    """One side of a ragged part. As a model input, offsets has one entry a row: where that row starts."""
+    """One side of a ragged part. As a model input, offsets has one entry a row: where that row starts.
+
+    `padded` is a matrix of the lists, filled up with `pad` to the longest of those that the model gets together.
+    """
 
     scope: Scope
     part: str
-    side: Literal["offsets", "values"]
+    side: Literal["offsets", "values", "padded"]
+    pad: int = 0
 
 
 TEXT_END = b"\xff"
@@ -87,6 +91,10 @@ class Layout:
     dense: Mapping[str, Sequence[Slot]]
     ragged: Mapping[str, RaggedSlot] = field(default_factory=dict)
     texts: Mapping[str, Sequence[TextSlot]] = field(default_factory=dict)
+
+    @property
+    def padded(self) -> list[RaggedSlot]:
+        return [slot for slot in self.ragged.values() if slot.side == "padded"]
 
 
 class Sample(NamedTuple):

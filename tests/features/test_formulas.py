@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 from rankplane.columns import Scope
+from rankplane.compiler.features.advice import vector_advice
 from rankplane.compiler.features.plan import Source, compile_plan
 from rankplane.compiler.scenes.formulas import compile_calibration, compile_formula, evaluate
 from rankplane.contract.errors import InvalidError, RequestError
@@ -217,3 +218,11 @@ def test_a_calibration_table_is_straight_between_its_points():
     np.testing.assert_allclose(routine.run([Column(raw)], {}, len(raw))["p"], np.interp(raw, *table.values()), 1e-6)
     with pytest.raises(ValueError, match="ascending"):
         CalibratedBundle.model_validate({"calibration": {"table": {"inputs": [1, 0], "outputs": [0, 1]}}})
+
+
+def test_a_loose_list_of_floats_is_pointed_out():
+    inputs, features = [model_input("f", np.float32, 768)], [feature("identity", "request.v")]
+    (line,) = vector_advice(feature_file(features), inputs)
+    assert "{request.v: {type: vector<768>}}" in line
+    assert not list(vector_advice(feature_file(features, {"request.v": {"type": "vector<768>"}}), inputs))
+    assert not list(vector_advice(feature_file(features), [model_input("f", np.int64, 768)]))

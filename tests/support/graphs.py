@@ -102,7 +102,7 @@ def samples_for(layout, *sizes, seed=0):
             blocks[scope][part] = (
                 rng.integers(IDS, size=shape) if part == INTS else rng.standard_normal(shape, np.float32)
             )
-        for scope, part, _ in layout.ragged.values():
+        for scope, part, *_ in layout.ragged.values():
             offsets = np.cumsum([0, *rng.integers(4, size=1 if scope is Scope.REQUEST else size)])
             blocks[scope][part] = Ragged(offsets, rng.integers(IDS, size=offsets[-1]))
         samples.append(Sample(size, blocks))

@@ -12,6 +12,7 @@ from rankplane.bundles.predictions import compare_predictions
 from rankplane.bundles.tables import Tables, open_items, open_keyed, open_rows
 from rankplane.bundles.trial import choose_samples, embedding_advice, screen_rows, try_model
 from rankplane.columns import ModelInput
+from rankplane.compiler.features.advice import vector_advice
 from rankplane.compiler.features.file import FILE_NAME, FeatureFile
 from rankplane.compiler.features.ids import narrowing_warnings
 from rankplane.compiler.features.offline import Catalogue, OfflineInputs
@@ -60,6 +61,7 @@ class FolderCheck:
         self._say(f'{count} input{"s" * (count > 1)}, feature version "{features.version}"; gives {gives}.')
         for warning in narrowing_warnings(features, signature.inputs, self._tables.column):
             self._say(f"Warning: {warning}")
+        self._say_all(list(vector_advice(features, signature.inputs)))
         rows = None
         with self._problems.noting():
             rows = self._read_rows(features, signature, plan)

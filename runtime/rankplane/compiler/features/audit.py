@@ -19,6 +19,7 @@ from rankplane.compiler.features.terms import Term
 from rankplane.contract.errors import InvalidError
 from rankplane.engine.features.column import Column, from_arrow
 from rankplane.engine.features.kinds import Kind
+from rankplane.engine.features.pairs import Pair
 from rankplane.kernels.codes import Op
 
 
@@ -84,6 +85,8 @@ class Audit:
     def _as_served(self, label: str, term: Term, online: Column) -> Term:
         if online.kind is Kind.TEXT:
             return term if term.width else joined_texts([term], int(online.lengths().max(initial=1)))
+        if isinstance(term.step, Pair):
+            return term
         if term.width is None and not isinstance(self._file.by_name.get(label), RaggedSide):
             term = padded(term, int(online.lengths().max(initial=1)), 0)
         if online.kind is Kind.INTEGER:

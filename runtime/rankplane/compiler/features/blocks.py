@@ -28,6 +28,7 @@ from rankplane.compiler.features.terms import Term
 from rankplane.contract.errors import InvalidError, suggestion
 from rankplane.engine.features.column import Column, repeated
 from rankplane.engine.features.kinds import Kind
+from rankplane.engine.features.pairs import Pair
 from rankplane.engine.features.passed_text import TextBytes
 from rankplane.engine.models.inputs import texts_in
 from rankplane.kernels.codes import Op
@@ -101,7 +102,9 @@ class Arrangement:
             if isinstance(feature := file.by_name[each.name], operators.RaggedSide) and not each.is_text
         }
         for each in inputs:
-            if each.name not in ragged:
+            if isinstance(pair := lowering.terms[each.name].step, Pair) and not each.is_text:
+                self._place_padded(each, pair, lowering.terms[each.name])
+            elif each.name not in ragged:
                 self._place(each, labelled_parts(lowering, each.name))
         # Values first: their type is the part's, and offsets of the same list can then share it.
         for each in sorted(
@@ -158,10 +161,21 @@ class Arrangement:
         self.ragged[placed.part] = placed
         self._sides[model_input.name] = RaggedSlot(term.scope, placed.part, feature.op)
 
+    def _place_padded(self, model_input: ModelInput, pair: Pair, term: Term) -> None:
+        if len(model_input.shape) != 2 or (model_input.shape[1] or pair.max_length) < pair.max_length:
+            shape = ", ".join(str(size or "any") for size in model_input.shape)
+            raise InvalidError(
+                f'{FILE_NAME}: feature "{model_input.name}" gives up to {pair.max_length} tokens a row, and the '
+                f"model's input has the shape [{shape}]. Lower maxLength, or export with an open second axis."
+            )
+        part = f"ragged{len(self.ragged)}"
+        self.ragged[part] = PlacedRagged(part, term, INTS)
+        self._sides[model_input.name] = RaggedSlot(term.scope, part, "padded", pair.pad)
+
     def places(self, name: str) -> Iterator[tuple[str, Scope, str, tuple[int, int] | None, int]]:
         """Each part of a model input: its label, its scope, part and columns in the blocks, and its first column."""
         if side := self._sides.get(name):
-            yield from [(name, side.scope, side.part, None, 0)] if side.side == "values" else []
+            yield from [(name, side.scope, side.part, None, 0)] if side.side != "offsets" else []
             return
         first = 0
         for label, _, (scope, part, start, width) in self._by_input.get(name, ()):
@@ -191,8 +205,8 @@ class Arrangement:
             texts = np.broadcast_to(texts_in(slot, sample.blocks), (sample.rows, slot.width))
             type_ = pa.list_(pa.string()) if term.listed else pa.string()
             named[label] = pa.array((texts if term.listed else texts.ravel()).tolist(), type_)
-        for name, (scope, part, side) in self._sides.items():
-            if side == "values":
+        for name, (scope, part, side, _) in self._sides.items():
+            if side != "offsets":
                 offsets, values = sample.blocks[scope][part]
                 column = Column(values, offsets)
                 if scope is Scope.REQUEST:

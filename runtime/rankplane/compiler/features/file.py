@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rankplane.compiler.features.operators import OPERATORS, Feature, Vocabulary
+from rankplane.compiler.features.operators import OPERATORS, TOKENIZER_FILE, Feature, TextPair, Vocabulary
 from rankplane.contract.base import Model, Text
 from rankplane.contract.documents import read_documents, validate
 from rankplane.contract.errors import InvalidError, suggestion
@@ -65,7 +65,8 @@ class FeatureFile(Model):
     @property
     def files(self) -> list[str]:
         """What it reads from its own folder, which a bundle must carry."""
-        return sorted({each.file for each in self.features if isinstance(each, Vocabulary) and each.file})
+        vocabularies = {each.file for each in self.features if isinstance(each, Vocabulary) and each.file}
+        return sorted(vocabularies | {each.tokenizer for each in self.features if isinstance(each, TextPair)})
 
     @property
     def processor_version(self) -> int:
@@ -149,19 +150,25 @@ def read_feature(content: Any, number: int, path: Path) -> Any:
         if "values" in content:
             raise InvalidError(f"{label}: set one of values and file, not both")
         content = {**content, "values": _read_vocabulary(path.parent, content["file"], label)}
+    if op == "text_pair" and isinstance(name := content.get("tokenizer", TOKENIZER_FILE), str):
+        content = {**content, "definition": _read_beside(path.parent, name, label)}
     return validate(OPERATORS[op], content, label)
 
 
-def _read_vocabulary(folder: Path, name: str, label: str) -> list[str]:
+def _read_beside(folder: Path, name: str, label: str) -> str:
     path = (folder / name).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise InvalidError(f"{label}: {name} lies outside the model folder. Copy it in.")
     try:
-        values = path.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InvalidError(f"{label}: {name} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InvalidError(f"{label}: {name} is not UTF-8 text") from None
+
+
+def _read_vocabulary(folder: Path, name: str, label: str) -> list[str]:
+    values = _read_beside(folder, name, label).rstrip("\n").split("\n")
     if values == [""]:
         raise InvalidError(f"{label}: {name} is empty")
     for number, value in enumerate(values, 1):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -16,6 +17,7 @@ from rankplane.compiler.features.programs import item_operands
 from rankplane.compiler.features.terms import Operation, Term, constant, run_inputs, word
 from rankplane.engine.features import text
 from rankplane.engine.features.kinds import Kind
+from rankplane.engine.features.pairs import Pair, TokenIds
 from rankplane.engine.features.reading import Role, encode
 from rankplane.engine.features.sequences import FindItems, SideFeature
 from rankplane.kernels.codes import Op
@@ -93,6 +95,10 @@ class Lowering:
             case operators.Tokenise():
                 split = text.Tokenise(feature.separator, feature.lowercase)
                 return Term(split, [inputs.use(first, Role.TEXT, listed=True)], Kind.TEXT, listed=True)
+            case operators.TextPair():
+                return _text_pair(feature, inputs)
+            case operators.PairCompanion():
+                return _pair_companion(feature, inputs)
             case operators.Keys():
                 return Term(text.Keys(digested=False), [_heaviest(first, inputs)], Kind.TEXT, listed=True)
             case operators.Weights():
@@ -210,6 +216,21 @@ def _overlap(wanted: Term, offered: Term) -> Term:
     common = Term(Operation(Op.COUNT_COMMON), sets, Kind.FLOAT, listed=False)
     whole = Term(Operation(Op.LENGTH), sets[:1], Kind.FLOAT, listed=False)
     return in_float32(calculated("common / max(whole, 1)", common=common, whole=whole))
+
+
+def _text_pair(feature: operators.TextPair, inputs: Binding) -> Term:
+    query, *document = (inputs.use(name, Role.TEXT, listed=True) for name in feature.reads)
+    tokens = TokenIds(feature.tokeniser, feature.max_length)
+    sides = [Term(tokens, texts, Kind.INTEGER) for texts in ([query], document)]
+    return Term(Pair(feature.tokeniser, feature.max_length, feature.op), sides, Kind.INTEGER)
+
+
+def _pair_companion(feature: operators.PairCompanion, inputs: Binding) -> Term:
+    (name,) = feature.reads
+    pair = inputs.term(name)
+    if not isinstance(pair.step, Pair):
+        raise refusal(feature, f"reads {name}, and {feature.op} takes a text_pair feature.")
+    return Term(replace(pair.step, gives=feature.op), pair.inputs, Kind.INTEGER)
 
 
 def _heaviest(name: str, inputs: Binding) -> Term:

@@ -11,8 +11,10 @@ from pydantic import Field, FiniteFloat, StrictInt, StrictStr, field_validator, 
 from rankplane.contract.base import Model, Text
 from rankplane.contract.errors import InvalidError
 from rankplane.contract.formula import ACROSS_CANDIDATES, REQUEST_TIME, Formula
+from rankplane.engine.features.pairs import Tokeniser, tokeniser_of
 
 MAX_LENGTH = 16_384
+TOKENIZER_FILE = "tokenizer.json"
 
 Int64 = Annotated[StrictInt, Field(ge=-(1 << 63), lt=1 << 63)]
 Buckets = Annotated[StrictInt, Field(ge=1, lt=1 << 63)]
@@ -202,6 +204,38 @@ class Tokenise(BaseFeature):
     lowercase: bool = True
 
 
+class TextPair(BaseFeature):
+    """The first input is the query, and the others make the document."""
+
+    arity = (2, None)
+    op: Literal["text_pair"]
+    max_length: Annotated[StrictInt, Field(ge=1, le=MAX_LENGTH)]
+    tokenizer: Text = TOKENIZER_FILE
+    definition: str = Field("", repr=False)
+    """What `read_features` finds in that file."""
+
+    @property
+    def processor_version(self) -> int:
+        return 2
+
+    @cached_property
+    def tokeniser(self) -> Tokeniser:
+        try:
+            return tokeniser_of(self.definition)
+        except ValueError as error:
+            raise ValueError(f"{self.tokenizer} is not a usable tokenizer.json: {error}") from None
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        if self.max_length < (least := self.tokeniser.special_tokens + 2):
+            raise ValueError(f"maxLength counts the special tokens too, so it must be at least {least}")
+        return self
+
+
+class PairCompanion(BaseFeature):
+    op: Literal["token_mask", "token_types"]
+
+
 class Keys(BaseFeature):
     op: Literal["keys"]
 
@@ -245,6 +279,8 @@ Feature = (
     | Lookup
     | Overlap
     | Tokenise
+    | TextPair
+    | PairCompanion
     | Keys
     | Weights
     | ItemSequence

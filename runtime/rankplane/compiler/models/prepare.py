@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from rankplane.columns import Layout, Sample
@@ -20,7 +21,7 @@ from rankplane.compiler.models.topology import extract
 from rankplane.compiler.models.weights import WeightsFile
 from rankplane.contract.base import digest
 from rankplane.contract.errors import InvalidError
-from rankplane.engine.models.inputs import slots_of
+from rankplane.engine.models.inputs import select_rows, slots_of
 from rankplane.engine.models.local import LocalModel
 from rankplane.engine.models.plan import (
     PLAN_FILE,
@@ -37,6 +38,8 @@ from rankplane.engine.models.plan import (
 from rankplane.engine.models.signature import SETTINGS_FILE
 
 _log = logging.getLogger(__name__)
+# A row of tokens costs as much as thousands of a click model's, so few are tried.
+_TEXT_ROWS = 6
 
 
 def prepare_model(
@@ -45,9 +48,13 @@ def prepare_model(
     """A split is used only if it gives the exported model's scores. Raises InvalidError if the model cannot run."""
     source = normalise(folder)
     _check_layout(source, layout)
+    if layout.padded:
+        samples = [select_rows(each, np.arange(min(each.rows, _TEXT_ROWS))) for each in samples if each.rows][:2]
     reference = Reference(source, layout, samples)
     reason = "Splitting is switched off." if not split else "There was no request to check a split on."
-    if split and reference.samples:
+    if layout.padded and not layout.dense:
+        reason = "It reads only pairs of texts, so all of it runs for each candidate."
+    elif split and reference.samples:
         try:
             parts = split_model(source, layout, reference.samples)
             difference = reference.difference(_write(source, layout, parts, reference.row_wise, out))

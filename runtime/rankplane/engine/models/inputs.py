@@ -1,6 +1,6 @@
 """From packed blocks to the exported model's own inputs, and from its tensors to scores."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -30,7 +30,13 @@ def model_feeds(
     feeds = {}
     for name, dtype, shape in inputs:
         if name in layout.ragged:
-            feeds[name] = _ragged_side(layout.ragged[name], blocks, rows if broadcast else 1).astype(dtype, copy=False)
+            slot, repeats = layout.ragged[name], rows if broadcast else 1
+            fed = (
+                _padded(slot, blocks, repeats, shape[1])
+                if slot.side == "padded"
+                else _ragged_side(slot, blocks, repeats)
+            )
+            feeds[name] = fed.astype(dtype, copy=False)
             continue
         if name in layout.texts:
             pieces = [np.broadcast_to(texts_in(slot, blocks), (rows, slot.width)) for slot in layout.texts[name]]
@@ -86,6 +92,24 @@ def _ragged_side(slot: RaggedSlot, blocks: Blocks, repeats: int) -> Array:
     if slot.scope is Scope.REQUEST:
         return np.tile(values, repeats) if slot.side == "values" else np.arange(repeats) * len(values)
     return values if slot.side == "values" else np.subtract(ragged.offsets[:-1], ragged.offsets[0])
+
+
+def _padded(slot: RaggedSlot, blocks: Blocks, repeats: int, width: int | None) -> Array:
+    offsets, values = blocks[slot.scope][slot.part]
+    lengths = np.diff(offsets)
+    matrix = np.full((len(lengths), width or lengths.max(initial=1)), slot.pad, values.dtype)
+    matrix[np.arange(matrix.shape[1]) < lengths[:, None]] = values[offsets[0] : offsets[-1]]
+    return matrix.repeat(repeats, axis=0) if slot.scope is Scope.REQUEST else matrix
+
+
+def groups_by_length(slot: RaggedSlot, blocks: Blocks, most_values: int) -> Iterator[Array]:
+    """Rows whose lists are alike in length, and which hold at most so many values once padded."""
+    lengths = np.diff(blocks[slot.scope][slot.part][0])
+    left = np.argsort(-lengths, kind="stable")
+    while len(left):
+        count = max(1, most_values // max(1, lengths[left[0]]))
+        yield left[:count]
+        left = left[count:]
 
 
 def select_rows(sample: Sample, rows: Array) -> Sample:

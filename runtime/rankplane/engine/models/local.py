@@ -8,11 +8,14 @@ import numpy as np
 
 from rankplane.columns import Array, Block, Columns, Ragged, Sample, Scope
 from rankplane.contract.errors import InvalidError
-from rankplane.engine.models.inputs import Blocks, dense, read_outputs
+from rankplane.engine.models.inputs import Blocks, dense, groups_by_length, read_outputs, select_rows
 from rankplane.engine.models.plan import read_plan
 from rankplane.engine.models.readers import Reader, Readers
 from rankplane.engine.models.sessions import Session
 from rankplane.engine.models.streaming import StreamingTable
+
+# A transformer's memory grows with the tokens of a run, and it gains nothing from more than this at once.
+_TOKENS_A_RUN = 512
 
 
 class RequestState(NamedTuple):
@@ -37,6 +40,8 @@ class LocalModel:
         self.needs_item_block = Scope.ITEM in plan.scopes("candidate")
         self.row_wise = plan.row_wise
         """False if a score depends on the other candidates, so that a request must not be cut into shards."""
+        by_row = (slot for slot in plan.layout.padded if slot.scope is Scope.CANDIDATE and plan.row_wise)
+        self._tokens = next(by_row, None)
         readers = Readers(folder, plan)
         if prefault:
             readers.prefault()
@@ -66,7 +71,18 @@ class LocalModel:
         if not rows:
             return [np.empty(0, np.float32) for _ in self.outputs]
         blocks = {Scope.REQUEST: state.block, Scope.ITEM: item_block or {}, Scope.CANDIDATE: candidate_block}
-        carried = {**state.tensors, **{name: dense(item_outputs, name) for name in item_outputs or ()}}
+        of_items = {name: dense(item_outputs, name) for name in item_outputs or ()}
+        if self._tokens is None:
+            return self._run_candidates(blocks, rows, {**state.tensors, **of_items})
+        outputs = np.empty((len(self.outputs), rows), np.float32)
+        for group in groups_by_length(self._tokens, blocks, _TOKENS_A_RUN):
+            carried = {**state.tensors, **{name: matrix[group] for name, matrix in of_items.items()}}
+            outputs[:, group] = self._run_candidates(
+                select_rows(Sample(rows, blocks), group).blocks, len(group), carried
+            )
+        return list(outputs)
+
+    def _run_candidates(self, blocks: Blocks, rows: int, carried: dict[str, Array]) -> list[Array]:
         tensors = self._parts["candidate"].run(blocks, rows, carried)
         return read_outputs(self.signature, {tensor: tensors[name] for tensor, name in self._results.items()})
 
