@@ -1,21 +1,16 @@
 """Text rerankers: pairs as the tokenizers library builds them, and a small model from its folder to its scores."""
 
-import json
 import random
 import subprocess
 import sys
 
 import numpy as np
-import onnx
-import onnx.parser
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from onnx import numpy_helper
-from tokenizers import Tokenizer
 
-from rankplane import Scorer
+from rankplane import Client, Scorer
 from rankplane.bundles.build import build_bundle
 from rankplane.columns import ModelInput, Scope
 from rankplane.compiler.features.audit import Audit
@@ -23,51 +18,22 @@ from rankplane.compiler.features.file import read_features
 from rankplane.compiler.features.plan import Source, compile_plan
 from rankplane.contract.errors import InvalidError
 from rankplane.engine.models.inputs import model_feeds
+from tests.support.reranker import BERT, INPUTS, by_the_library, expected_scores, write_model, write_tokenizer
+from tests.support.up import Up
 
-WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "a", "b", "red", "shoe", "##s", "hat", "cafe", ","]
-BERT = {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]}
+WORDS = ["a", "b", "red", "shoe", "##s", "hat", "cafe", ","]
 ROBERTA = BERT | {"type": "RobertaProcessing", "trim_offsets": True, "add_prefix_space": False}
-NAMES = ("ids", "mask", "types")
-MODEL = """
-<ir_version: 9, opset_import: ["" : 17]>
-reranker (int64[rows, tokens] ids, int64[rows, tokens] mask, int64[rows, tokens] types) => (float[rows] score) {
-    axis = Constant <value_ints = [1]> ()
-    weights = Gather(by_word, ids)
-    factors = Gather(by_type, types)
-    present = Cast <to = 1> (mask)
-    weighted = Mul(weights, factors)
-    masked = Mul(weighted, present)
-    score = ReduceSum <keepdims = 0> (masked, axis)
-}
-"""
-BY_WORD, BY_TYPE = np.sqrt(np.arange(1, len(WORDS) + 1, dtype=np.float32)), np.array([1, -0.3], np.float32)
 
 
-def write_folder(folder, max_length, post_processor=BERT):
+def write_folder(folder, max_length, post_processor=BERT, document=("item.title", "item.body")):
     """Returns the library's own tokenizer, set to do the same."""
-    vocabulary = {word: id_ for id_, word in enumerate(WORDS)}
-    model = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 99}
-    normalizer = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
-    definition = {
-        "version": "1.0",
-        "truncation": {"direction": "Right", "max_length": max_length, "strategy": "LongestFirst", "stride": 0},
-        "padding": {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
-        | {"pad_id": 3, "pad_type_id": 0, "pad_token": "[PAD]"},
-        "added_tokens": [],
-        "normalizer": {"type": "BertNormalizer", **normalizer},
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": post_processor,
-        "decoder": None,
-        "model": {"type": "WordPiece", "vocab": vocabulary, **model},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(definition))
     features = [
-        {"name": "ids", "op": "text_pair", "inputs": ["request.q", "item.title", "item.body"], "maxLength": max_length},
-        {"name": "mask", "op": "token_mask", "input": "ids"},
-        {"name": "types", "op": "token_types", "input": "ids"},
+        {"name": "input_ids", "op": "text_pair", "inputs": ["request.q", *document], "maxLength": max_length},
+        {"name": "attention_mask", "op": "token_mask", "input": "input_ids"},
+        {"name": "token_type_ids", "op": "token_types", "input": "input_ids"},
     ]
     (folder / "features.yaml").write_text(yaml.safe_dump({"version": "1", "features": features}))
-    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return write_tokenizer(folder, WORDS, max_length, post_processor)
 
 
 def text(rng, most):
@@ -80,23 +46,20 @@ def catalogue(rng, rows):
     return pa.table({"id": range(rows), "title": titles, "body": bodies}), documents
 
 
-def by_the_library(tokenizer, query, documents):
-    encoded = tokenizer.encode_batch([(query, document) for document in documents])
-    return [np.array([getattr(each, name) for each in encoded]) for name in ("ids", "attention_mask", "type_ids")]
-
-
-@pytest.mark.parametrize(("max_length", "post_processor"), [(12, BERT), (13, BERT), (64, BERT), (13, ROBERTA)])
+@pytest.mark.parametrize(
+    ("max_length", "post_processor"), [(6, BERT), (12, BERT), (13, BERT), (64, BERT), (13, ROBERTA)]
+)
 def test_pairs_are_the_librarys_own(tmp_path, max_length, post_processor):
     tokenizer, rng = write_folder(tmp_path, max_length, post_processor), random.Random(0)
     (items, documents), file = catalogue(rng, 30), read_features(tmp_path / "features.yaml")
-    inputs = [ModelInput(name, np.dtype(np.int64), (None, None)) for name in NAMES]
+    inputs = [ModelInput(name, np.dtype(np.int64), (None, None)) for name in INPUTS]
     plan = compile_plan(file, inputs, {"request": Source(Scope.REQUEST), "item": Source(Scope.ITEM, items.schema)})
     assert plan.item_operands.fields == ["body", "title"]
     columns, audit = {name: items[name].combine_chunks() for name in ("title", "body")}, Audit(file)
     for query in (text(rng, 12) for _ in range(20)):
         sample = plan.sample({"request": {"q": query}, "item": columns}, 30)
         feeds = model_feeds(inputs, plan.layout, sample.blocks, 30)
-        for name, expected in zip(NAMES, by_the_library(tokenizer, query, documents), strict=True):
+        for name, expected in zip(INPUTS, by_the_library(tokenizer, query, documents), strict=True):
             np.testing.assert_array_equal(feeds[name], expected, name)
         rows = pa.record_batch({"request.q": [query] * 30} | {f"item.{name}": each for name, each in columns.items()})
         audit.add(rows, plan.named(sample), rows["request.q"])
@@ -106,9 +69,7 @@ def test_pairs_are_the_librarys_own(tmp_path, max_length, post_processor):
 def test_a_reranker_scores_from_a_query_and_ids(tmp_path):
     (folder := tmp_path / "model").mkdir()
     tokenizer, (items, documents) = write_folder(folder, 24), catalogue(random.Random(1), 200)
-    model = onnx.parser.parse_model(MODEL)
-    model.graph.initializer.extend(map(numpy_helper.from_array, (BY_WORD, BY_TYPE), ("by_word", "by_type")))
-    onnx.save(model, folder / "model.onnx")
+    write_model(folder)
     pq.write_table(items, tmp_path / "items.parquet")
     built = build_bundle(folder, "reranker", tmp_path / "bundle")
     assert built.manifest.processor_version == 2 and "tokenizer.json" in built.manifest.files
@@ -122,15 +83,29 @@ def test_a_reranker_scores_from_a_query_and_ids(tmp_path):
         scores = scorer.rank(range(200), context={"q": "red shoes"}).scores
         assert list(scorer.rank([0], scene="time").scores) == [1]
         assert list(scorer.rank([0], scene="time", context={"_time": 5}).scores) == [0]
-    ids, mask, types = by_the_library(tokenizer, "red shoes", documents)
-    np.testing.assert_allclose(scores, (BY_WORD[ids] * BY_TYPE[types] * mask).sum(axis=1), atol=1e-5)
+    np.testing.assert_allclose(scores, expected_scores(tokenizer, "red shoes", documents), atol=1e-5)
+
+
+def test_a_tower_scores_documents_that_come_with_the_request(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    tokenizer, (_, documents) = write_folder(folder, 24, document=["candidate.text"]), catalogue(random.Random(2), 30)
+    write_model(folder)
+    nodes = [{"name": "text", "model": {"bundle": "reranker", "tower": "heavy"}}]
+    spec = {"towers": [{"name": "heavy", "device": "cpu"}], "scenes": [{"name": "text", "nodes": nodes}]}
+    service = {"apiVersion": "rankplane.dev/v1alpha1", "kind": "RankService", "metadata": {"name": "s"}, "spec": spec}
+    up = Up(tmp_path, "s")
+    up.write("service.yaml", build_bundle(folder, "reranker", tmp_path / "bundle").resource, service)
+    with up, Client(f"127.0.0.1:{up.port}", timeout=60) as client:
+        up.wait_for_phase("Ready")
+        scores = client.rank(range(30), context={"q": "hat"}, candidate_fields={"text": documents}).scores
+    np.testing.assert_allclose(scores, expected_scores(tokenizer, "hat", documents), atol=1e-5)
 
 
 def test_mistakes_are_named(tmp_path):
     write_folder(tmp_path, 12)
     sources = {"request": Source(Scope.REQUEST), "item": Source(Scope.ITEM)}
     with pytest.raises(InvalidError, match=r"up to 12 tokens a row, and the model's input has the shape \[any, 8\]"):
-        narrow = ModelInput("ids", np.dtype(np.int64), (None, 8))
+        narrow = ModelInput("input_ids", np.dtype(np.int64), (None, 8))
         compile_plan(read_features(tmp_path / "features.yaml"), [narrow], sources)
     write_folder(tmp_path, 4)
     with pytest.raises(InvalidError, match="must be at least 5"):

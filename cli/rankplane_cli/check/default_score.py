@@ -17,6 +17,8 @@ from rankplane.engine.features.column import Column
 
 _REQUEST_ROWS = (64, 64, 64, 64)
 _ROWS = sum(_REQUEST_ROWS)
+# A pair of texts costs as much as thousands of a click model's rows.
+_TEXT_REQUEST_ROWS = (4, 4)
 
 
 def default_score_warning(blueprint: Blueprint, tables: Tables) -> str:
@@ -56,7 +58,8 @@ def _raw_outputs(use: ModelUse, tables: Tables) -> dict[str, Array]:
     """Nothing if the model cannot take made-up values, which says nothing about real ones."""
     folder, layout = use.bundle.folder, use.plan.layout
     with suppress(RankplaneError):
-        samples = [each.sample for each in made_up_requests(use.plan, tables, _REQUEST_ROWS)]
+        sizes = _TEXT_REQUEST_ROWS if layout.padded else _REQUEST_ROWS
+        samples = [each.sample for each in made_up_requests(use.plan, tables, sizes)]
         if not any(find_crashes(folder, layout, samples)):
-            return score_rows(folder, Rows(layout, samples))
+            return {name: np.resize(each, _ROWS) for name, each in score_rows(folder, Rows(layout, samples)).items()}
     return {}

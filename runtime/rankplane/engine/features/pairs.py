@@ -65,19 +65,25 @@ def tokeniser_of(definition: str) -> Tokeniser:
 
 @dataclass(frozen=True)
 class TokenIds:
-    """Of lists of texts, joined by spaces."""
+    """Of lists of texts, joined by spaces: the number of tokens, and then as many of them as a pair could hold.
+
+    The whole number decides which side gets the odd place when both are cut.
+    """
 
     tokeniser: Tokeniser
     max_length: int
 
     def one(self, *parts: list[str]) -> list[int]:
-        return self.tokeniser.ids([_joined(parts)])[0][: self.max_length]
+        return self._counted(self.tokeniser.ids([_joined(parts)])[0])
 
     def many(self, *parts: list[str] | Column) -> Column:
         texts = list(map(_joined, _by_row(parts)))
         different = list(dict.fromkeys(texts))
         ids = dict(zip(different, self.tokeniser.ids(different), strict=True))
-        return _as_column([ids[text][: self.max_length] for text in texts])
+        return _as_column([self._counted(ids[text]) for text in texts])
+
+    def _counted(self, ids: list[int]) -> list[int]:
+        return [len(ids), *ids[: self.max_length]]
 
 
 @dataclass(frozen=True)
@@ -93,10 +99,11 @@ class Pair:
         return self.tokeniser.pad if self.gives == "text_pair" else 0
 
     def one(self, query: list[int], document: list[int]) -> list[int]:
+        """Each side is as TokenIds gives it."""
         room = self.max_length - self.tokeniser.special_tokens
-        shorter = min(len(query), len(document), room // 2)
-        kept = (room - shorter, shorter) if len(query) > len(document) else (shorter, room - shorter)
-        sides, values = (query[: kept[_QUERY]], document[: kept[_DOCUMENT]]), []
+        shorter = min(query[0], document[0], room // 2)
+        kept = (room - shorter, shorter) if query[0] > document[0] else (shorter, room - shorter)
+        sides, values = (query[1 : 1 + kept[_QUERY]], document[1 : 1 + kept[_DOCUMENT]]), []
         for token, side, type_id in self.tokeniser.template:
             tokens = [token or 0] if side is None else sides[side]
             if self.gives != "text_pair":
