@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rankplane import storage
 from rankplane.bundles.warmup import parse_request, request_lines
 from rankplane.contract.errors import InvalidError
+from rankplane.contract.formula import TIME_IN_CONTEXT
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.telemetry.dump_reader import read_feedback, read_served
 
@@ -48,6 +49,8 @@ def _of_dump(uri: str, prediction: str | None, kafka_settings: Mapping[str, str]
     feedback = read_feedback(uri, kafka_settings)
     for served, request in read_served(uri, kafka_settings):
         request.scene, count = served[1], _candidates(request)
+        if TIME_IN_CONTEXT not in request.context:
+            request.context[TIME_IN_CONTEXT].integer = served[2] // 1000
         outcomes = (each for each in feedback.get(served, {}).values() if prediction in (None, each.prediction))
         usable = (each for each in outcomes if each.positions and max(each.positions) < count)
         yield Case(request, [Labels(each.prediction, each.positions[:], each.observed[:]) for each in usable])

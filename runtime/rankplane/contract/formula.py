@@ -13,7 +13,8 @@ MAX_LENGTH = 1024
 _MAX_DEPTH = 64
 _LARGEST_EXACT_INTEGER = 1 << 53
 
-REQUEST_TIME = "request._time"
+TIME_IN_CONTEXT = "_time"
+REQUEST_TIME = f"request.{TIME_IN_CONTEXT}"
 """In Unix seconds. The pod supplies it, unless the caller does."""
 
 _OPERATORS: dict[type[ast.AST], str] = {

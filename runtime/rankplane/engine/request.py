@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from rankplane.contract.errors import RequestError
-from rankplane.contract.formula import REQUEST_TIME
+from rankplane.contract.formula import TIME_IN_CONTEXT
 from rankplane.contract.ranker_pb2 import RankRequest, Value
 from rankplane.contract.values import python_value
 
@@ -16,7 +16,6 @@ MAX_TEXT_LENGTH = 65_536
 MAX_ID_LENGTH = 1_024
 MAX_OUTCOMES = 10_000
 
-_TIME = REQUEST_TIME.removeprefix("request.")
 _LISTS = ("texts", "integers", "numbers")
 
 
@@ -51,8 +50,8 @@ def request_values(request: RankRequest, names: Collection[str], unix_time: floa
     values = {name: python_value(context[name]) for name in names if name in context}
     if request.user_id:
         values["user_id"] = request.user_id
-    if _TIME in names and values.get(_TIME) is None:
-        values[_TIME] = int(unix_time)
+    if TIME_IN_CONTEXT in names and values.get(TIME_IN_CONTEXT) is None:
+        values[TIME_IN_CONTEXT] = int(unix_time)
     return values
 
 

@@ -9,8 +9,10 @@ from google.protobuf import json_format
 
 from rankplane.columns import Array
 from rankplane.compiler.scenes.scene import CompiledScene
+from rankplane.contract.formula import TIME_IN_CONTEXT
 from rankplane.contract.ranker_pb2 import Provenance, RankResponse
 from rankplane.engine.context import Execution, Ranked
+from rankplane.engine.request import request_values
 from rankplane.engine.steps.candidates import as_list, overlap, positions_of
 from rankplane.engine.steps.predicting import Predicted
 from rankplane.telemetry.dump_format import DumpRecord
@@ -43,6 +45,7 @@ def dump_records(execution: Execution, scene: CompiledScene, provenance: Provena
             features=use.plan.named(model.predictor.inputs(started.features, rows, by_row)),
             predictions=_predictions(ranked, positions),
             field_types=use.plan.field_types,
+            request_time=request_values(context.request, [TIME_IN_CONTEXT], context.unix_time)[TIME_IN_CONTEXT],
         )
 
 

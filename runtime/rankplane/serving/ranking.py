@@ -163,7 +163,7 @@ class Ranking:
                 execution, provenance.release, provenance.scene, provenance.experiment, arrival.user, ended
             )
             answer.served_at_unix_ms = provenance.served_at_unix_ms
-            asyncio.get_running_loop().call_soon(self._shadows.start, arrival.request, answer, release, shadow)
+            asyncio.get_running_loop().call_soon(self._shadows.start, execution.context, answer, release, shadow)
 
     def _unserved(self, arrival: _Arrival) -> bytes:
         """The group that has the scene did not answer."""

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.engine.admission.lane import Lane
 from rankplane.engine.context import Execution, RequestContext
 from rankplane.engine.executor import Executor
@@ -28,17 +27,17 @@ class Shadows:
             return True
         return len(self._running) < _IN_PROGRESS_A_WORKER * self._executor.workers.count and not self._main.is_pressed
 
-    def start(self, request: RankRequest, answered: Answer, stable: LoadedRelease, candidate: LoadedRelease) -> None:
+    def start(self, served: RequestContext, answered: Answer, stable: LoadedRelease, candidate: LoadedRelease) -> None:
         if self.has_room and not answered.degradation:
-            task = asyncio.create_task(self._compare(request, answered, stable, candidate))
+            task = asyncio.create_task(self._compare(served, answered, stable, candidate))
             self._running.add(task)
             task.add_done_callback(self._running.discard)
 
     async def _compare(
-        self, request: RankRequest, answered: Answer, stable: LoadedRelease, candidate: LoadedRelease
+        self, served: RequestContext, answered: Answer, stable: LoadedRelease, candidate: LoadedRelease
     ) -> None:
         scene = candidate.scenes[answered.scene]
-        execution = await self._run(request, candidate, scene.name, light=False, coverage=bool(answered.coverage))
+        execution = await self._run(served, candidate, scene.name, light=False, coverage=bool(answered.coverage))
         answer = answer_of(execution, candidate.id, scene.name, "", answered.user, time.monotonic())
         if execution.missed_deadline and answer.run_seconds < _GIVE_UP_SECONDS / 2:
             return  # It was crowded out, which says nothing about the candidate.
@@ -47,7 +46,7 @@ class Shadows:
         for release, side in ((stable, answered), (candidate, answer)):
             side.declared_kinds = release.scenes[scene.name].declared_kinds
             if lights := release.scenes[scene.name].blueprint.lights:
-                light = await self._run(request, release, scene.name, light=True, coverage=False)
+                light = await self._run(served, release, scene.name, light=True, coverage=False)
                 if light.missed_deadline:
                     return
                 side.error |= light.error is not None
@@ -60,10 +59,10 @@ class Shadows:
         self._record(answered, answer)
 
     async def _run(
-        self, request: RankRequest, release: LoadedRelease, name: str, light: bool, coverage: bool
+        self, served: RequestContext, release: LoadedRelease, name: str, light: bool, coverage: bool
     ) -> Execution:
         scene, now = release.scenes[name], time.monotonic()
-        context = RequestContext(request, now, now + _GIVE_UP_SECONDS, Tier.SHADOW)
+        context = RequestContext(served.request, now, now + _GIVE_UP_SECONDS, Tier.SHADOW, unix_time=served.unix_time)
         context.light_nodes, context.measure_coverage = scene.light_nodes if light else (), coverage
         release.in_flight += 1
         try:

@@ -13,6 +13,7 @@ from google.protobuf import json_format
 
 from rankplane.columns import Array
 from rankplane.contract.errors import InvalidError
+from rankplane.contract.formula import REQUEST_TIME
 from rankplane.contract.ranker_pb2 import Outcome, Provenance, RankRequest
 
 FORMAT = 1
@@ -52,6 +53,8 @@ class DumpRecord(NamedTuple):
     predictions: Mapping[str, Array]
     field_types: Mapping[str, pa.DataType | None] = {}
     """Every field that is read. A missing value's default depends on its type, so the null must keep that type."""
+    request_time: object = None
+    """Written even if nothing reads it, so that a model with its first feature of time can be trained on the past."""
 
 
 def to_table(record: DumpRecord) -> pa.Table:
@@ -77,12 +80,13 @@ def to_table(record: DumpRecord) -> pa.Table:
     recorded = json_format.MessageToJson(request, indent=None)
     columns["request"] = pa.array([recorded] + [None] * (rows - 1), pa.string())
 
-    for name in sorted({*record.field_types, *record.request_fields, *record.row_fields}):
+    once = {REQUEST_TIME: record.request_time, **record.request_fields}
+    for name in sorted({*record.field_types, *once, *record.row_fields}):
         known = record.field_types.get(name)
         if (values := record.row_fields.get(name)) is not None:
             columns[name] = _array(values, known)
         else:
-            columns[name] = _array([record.request_fields.get(name)], known).take(np.zeros(rows, np.int32))
+            columns[name] = _array([once.get(name)], known).take(np.zeros(rows, np.int32))
     columns |= {FEATURE_PREFIX + name: values for name, values in record.features.items()}
     columns |= {PREDICTION_PREFIX + name: pa.array(p, pa.float32()) for name, p in record.predictions.items()}
     return pa.table(columns, metadata={FORMAT_KEY: str(FORMAT).encode()})

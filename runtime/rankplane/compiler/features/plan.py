@@ -1,6 +1,7 @@
 """Compiles a feature file for one model. It validates and explains, so that the engine can trust the result."""
 
 import random
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from rankplane.compiler.features.lowering import Lowering
 from rankplane.compiler.features.passed_text import features_of_text
 from rankplane.compiler.features.programs import Partition, item_program
 from rankplane.compiler.features.terms import fields_of, in_order
+from rankplane.contract.formula import TIME_IN_CONTEXT
 from rankplane.engine.features.compiled import CompiledFeatures
 from rankplane.engine.features.fields import Field
 from rankplane.engine.features.id_guard import GuardedItems, IdGuard
@@ -80,6 +82,9 @@ class FeaturePlan(CompiledFeatures):
             values.setdefault(field.source, {})[field.name] = (
                 column[0] if self._scopes[field] is Scope.REQUEST else column
             )
+        if TIME_IN_CONTEXT in values.get("request", ()):
+            # At a made-up time, real items would have a negative age.
+            values["request"][TIME_IN_CONTEXT] = int(time.time())
         return values
 
     def example_sample(self, rows: int, seed: int = 0) -> Sample:

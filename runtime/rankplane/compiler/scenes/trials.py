@@ -1,6 +1,7 @@
 """The requests that a scene is tried and warmed with: recorded ones, else recent live ones, else made-up ones."""
 
 import json
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from rankplane.bundles.warmup import read_warmup
 from rankplane.columns import Array, Sample, Scope
 from rankplane.compiler.scenes.blueprint import Blueprint, ModelUse
 from rankplane.contract.errors import RequestError, concerning
+from rankplane.contract.formula import TIME_IN_CONTEXT
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.sources import NO_ITEMS
 from rankplane.contract.values import python_values, wire_value
@@ -39,7 +41,7 @@ class Trials:
             yield name, (self._completed(each, seed) for seed, each in enumerate(requests()) if self._suits(each))
 
     def with_candidates(self, keys: Sequence[Any], seed: int) -> Trial:
-        """A made-up request, which the same arguments always make alike."""
+        """A made-up request, which the same arguments make alike but for its time."""
         users = self._real_users() or ["warmup"]
         request = RankRequest(user_id=users[seed % len(users)])
         candidates: Any = request.item_keys if self._items.table.has_text_keys else request.item_ids
@@ -140,6 +142,9 @@ class Trials:
         for source, _, name in (rule.field.partition(".") for rule in self._blueprint.scene.diversity):
             if source == "candidate":
                 examples[source].setdefault(name, list(range(rows)))
+        if TIME_IN_CONTEXT in self._blueprint.fields("request"):
+            # Sent with the request, so that it scores alike whenever it is run.
+            examples["request"][TIME_IN_CONTEXT] = int(time.time())
         examples.pop("item", None)
         return examples
 
