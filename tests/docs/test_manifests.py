@@ -20,6 +20,7 @@ from rankplane_operator.api.service import RankService
 from rankplane_operator.local.files import read_files
 from rankplane_operator.rollout.release.checks import check_service
 from tests.support.pages import ROOT, all_blocks
+from tests.support.reranker import write_tokenizer
 
 VALUES = json.loads((ROOT / "charts/rankplane/values.schema.json").read_text())
 
@@ -67,6 +68,14 @@ def fragment_problems(fragment):
     return min(by_part, key=len, default=[f"nothing has the fields {', '.join(fragment)}"])
 
 
+def with_tokenizers(fragment, folder):
+    """A text pair is checked against the tokenizer.json that would lie beside the file."""
+    for feature in fragment.get("features", ()) if isinstance(fragment, dict) else ():
+        if feature.get("op") == "text_pair":
+            feature["definition"] = write_tokenizer(folder, [], 8).to_str()
+    return fragment
+
+
 @pytest.mark.parametrize("block", all_blocks("yaml"), ids=lambda block: block.place)
 def test_a_block_of_yaml_is_accepted(block, tmp_path):
     (path := tmp_path / "block.yaml").write_text(block.text)
@@ -74,7 +83,7 @@ def test_a_block_of_yaml_is_accepted(block, tmp_path):
     if "foreign" in block.marks:
         return
     if not any("apiVersion" in document for document in documents):
-        assert not fragment_problems(documents)
+        assert not fragment_problems([with_tokenizers(document, tmp_path) for document in documents])
         return
     declared = read_files([path])
     assert not declared.problems

@@ -10,6 +10,7 @@ import onnxruntime
 from rankplane.bundles.fetch import Fetched, fetch_bundle
 from rankplane.bundles.trial import plan_without_service
 from rankplane.cache import Cache
+from rankplane.columns import Layout
 from rankplane.compiler.features.file import FILE_NAME, read_features
 from rankplane.compiler.models.whole import WholeModel, open_whole
 from rankplane.contract.errors import InvalidError
@@ -22,6 +23,8 @@ from rankplane.tower.runner import run_batch
 
 _PROBE = '<ir_version: 9, opset_import: ["": 17]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'
 _TRIAL_ROWS = (1, 7, 200)
+# A pair of texts costs as much as thousands of a click model's rows.
+_TEXT_TRIAL_ROWS = (1, 3, 8)
 _TOLERANCE = 1e-5
 
 
@@ -48,12 +51,25 @@ def check_bundle(ref: BundleRef, cache: Cache, provider: str) -> CheckedBundle:
     _load_libraries(provider)
     model = open_whole(fetched.folder, provider)
     plan = plan_without_service(read_features(fetched.folder / FILE_NAME), model.signature)
-    samples = [plan.example_sample(rows, seed) for seed, rows in enumerate(_TRIAL_ROWS)]
+    sizes = _TEXT_TRIAL_ROWS if plan.layout.padded else _TRIAL_ROWS
+    samples = [plan.example_sample(rows, seed) for seed, rows in enumerate(sizes)]
     calls = [
         Inputs(rows, model_feeds(model.signature.inputs, plan.layout, blocks, rows), ragged_pairs(plan.layout))
         for rows, blocks in samples
     ]
+    calls = _of_one_form(calls, plan.layout)
     return CheckedBundle(fetched, calls, _is_row_wise(model, calls))
+
+
+def _of_one_form(calls: list[Inputs], layout: Layout) -> list[Inputs]:
+    """Each call's tokens are padded to its own longest, and these are to share a batch."""
+    feeds = [dict(call.feeds) for call in calls]
+    for name, slot in layout.ragged.items():
+        if slot.side == "padded":
+            width = max(each[name].shape[1] for each in feeds)
+            for each in feeds:
+                each[name] = np.pad(each[name], [(0, 0), (0, width - each[name].shape[1])], constant_values=slot.pad)
+    return [call._replace(feeds=each) for call, each in zip(calls, feeds, strict=True)]
 
 
 def _is_row_wise(model: WholeModel, calls: list[Inputs]) -> bool:
