@@ -59,6 +59,16 @@ async def test_updates_are_no_drift_and_other_changes_to_scores_end_in_a_rebuild
     assert await score(ranker) == pytest.approx(0.01)
 
 
+async def test_a_score_that_follows_the_clock_has_not_drifted(ranker, bundles):
+    timed = one_model(bundles, "v1", score=f"ctr.score + (now() - {int(time.time())})")
+    ranker.assign(Assignment(**ranker.reconciler.assignment.wire() | {"epoch": 2, "stable": timed}))
+    await until(lambda: ranker.report().stable == timed.id)
+    (probe,), first = ranker.reconciler.routes.stable.probes, await score(ranker)
+    while await score(ranker) == first:
+        await asyncio.sleep(0.05)
+    assert len(probe._readings) == 4 and not await probe.has_drifted()
+
+
 async def test_a_release_is_warmed_while_requests_leave_no_idle_time(ranker, bundles, monkeypatch):
     monkeypatch.setattr("rankplane.serving.warmup._PATIENCE_SECONDS", 0.1)
     candidate, busy = one_model(bundles, "v1", {"calibration": {"coefficient": 2}}), [True]
