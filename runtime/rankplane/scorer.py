@@ -1,11 +1,14 @@
 """The in-process scorer. It stands above the operator, whose reading of a folder it shares with `rankplane up`."""
 
+import atexit
+import functools
 import gc
 import os
 import shutil
 import tempfile
+import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
@@ -38,7 +41,9 @@ class Scorer:
             raise InvalidError("Scorer needs a folder of resources, such as the one that `rankplane init` writes.")
         with _own_environment(), ExitStack() as resources:
             self._call = _start(paths, service, resources).call
-            self._close = weakref.finalize(self, resources.pop_all().close)
+            self._close = resources.pop_all().close
+        # At exit a ranker can no longer start the threads that closing needs, and only its folder must go.
+        weakref.finalize(self, _close_dropped, self._close).atexit = False
 
     def rank(self, items: Iterable[Item], **options: Unpack[RankOptions]) -> RankResult:
         request = messages.rank_request(items, options)
@@ -57,6 +62,19 @@ class Scorer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _close_dropped(close: Callable[[], None]) -> None:
+    """The garbage collector may run on one of the ranker's own threads, which closing waits for."""
+    if threading.current_thread() is threading.main_thread():
+        close()
+    else:
+        threading.Thread(target=close, daemon=True).start()
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not when a fork exits
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -86,7 +104,10 @@ def _start(paths: list[Path], name: str, resources: ExitStack) -> "InProcessRank
     release = offline_release(resolve(service.spec, declared.of_kind(ModelBundle)).release, _DEADLINE)
     items = service.spec.item_table.model_copy(update={"deltas": None})
     state = StateFolder(Path(tempfile.mkdtemp(prefix="rankplane-")))
-    resources.callback(shutil.rmtree, state.path, ignore_errors=True)
+    remove = functools.partial(_remove, state.path, os.getpid())
+    atexit.register(remove)
+    resources.callback(atexit.unregister, remove)
+    resources.callback(remove)
     resources.callback(gc.collect)  # A ranker's parts refer to each other, and hold the files until they are freed.
     state.write_secrets({name: secret.content() for name, secret in declared.of_kind(Secret).items()})
     settings = PodSettings(

@@ -14,6 +14,7 @@ from rankplane import InvalidError, RequestError, Scorer, UnavailableError
 from rankplane_cli.starter.folder import Start, write_folder
 from tests.support.graphs import Graph
 from tests.support.tiny import write_items, write_table
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,9 @@ async def test_it_answers_as_a_pod_does_even_inside_a_running_loop(folder, tmp_p
             scorer.embedding(user_id=7, context={"boost": float("inf")})
         with pytest.raises(RequestError, match=r"request\.boost"):
             scorer.rank([1], context={"boost": "high"})
+        with monkeypatch.context() as forked, pytest.raises(UnavailableError, match="fork"):
+            forked.setattr(os, "getpid", lambda: 0)
+            scorer.rank([1])
         assert pa.cpu_count() == threads
         assert str(tmp_path) in Path("/proc/self/maps").read_text()
     with pytest.raises(UnavailableError, match="closed"):
@@ -54,10 +58,21 @@ async def test_it_answers_as_a_pod_does_even_inside_a_running_loop(folder, tmp_p
     assert not list(tmp_path.iterdir())
 
 
-def test_it_leaves_the_users_thread_settings_alone(folder):
-    code = "import os, sys, rankplane; rankplane.Scorer(sys.argv[1]); print(os.environ.get('OPENBLAS_NUM_THREADS'))"
+def test_a_script_that_never_closes_it_ends_quietly_and_keeps_its_thread_settings(folder, tmp_path):
+    code = "import os, rankplane; kept = rankplane.Scorer('.'); print(os.environ.get('OPENBLAS_NUM_THREADS'))"
     environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_NUM_THREADS"}
-    assert subprocess.check_output([sys.executable, "-c", code, folder], text=True, env=environment) == "None\n"
+    environment["TMPDIR"] = str(tmp_path)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment, cwd=folder)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "None\n", "")
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_is_freed_when_its_own_thread_drops_it(folder, tmp_path, monkeypatch):
+    """As happens when the garbage collector runs there."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    held = [Scorer(folder)]
+    held[0]._call.__self__._loop.call_soon_threadsafe(held.clear)
+    eventually(lambda: not list(tmp_path.iterdir()), "the scorer's folder is removed")
 
 
 def test_what_keeps_it_from_loading_is_raised(folder, tmp_path):

@@ -1,6 +1,7 @@
 """A ranker with no ports, on a thread of its own, so that it also works where an event loop is running already."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -25,7 +26,7 @@ class InProcessRanker:
     def __init__(self, settings: PodSettings, assignment: Assignment) -> None:
         """Returns once the release is warm, and raises what keeps it from loading."""
         self._ranker: Ranker | None = None
-        self._turn = threading.Lock()
+        self._turn, self._process = threading.Lock(), os.getpid()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rankplane", daemon=True)
         self._thread.start()
@@ -36,6 +37,8 @@ class InProcessRanker:
             raise
 
     def call(self, method: str, request: bytes) -> bytes:
+        if os.getpid() != self._process:
+            raise UnavailableError("a scorer's threads do not survive a fork. Make one in each process")
         with self._turn:
             if self._ranker is None:
                 raise UnavailableError("the scorer is closed")
@@ -47,6 +50,8 @@ class InProcessRanker:
             return reply
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._turn:
             if self._loop.is_closed():
                 return
