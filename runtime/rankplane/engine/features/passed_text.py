@@ -39,7 +39,8 @@ class TextBytes:
         return list(_encoded(texts))
 
     def many(self, column: Column) -> Column:
-        rows = list(map(_encoded, column.to_arrow().to_pylist()))
+        texts: list[Any] = column.to_arrow().to_pylist()
+        rows = list(map(_encoded, texts))
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return Column(np.frombuffer(b"".join(rows), np.uint8).astype(np.int64), offsets_of(lengths))
 
