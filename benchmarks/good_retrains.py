@@ -16,7 +16,7 @@ from rankplane_operator.api.rollout import RolloutSpec, Step
 from rankplane_operator.rollout.gates import Judgement, Trial, judge_step
 from rankplane_operator.rollout.release.steps import steps_of
 
-MOST_REJECTED = 0.001
+MOST_REJECTED, RETRAINS_A_LINE = 0.001, 1000
 POLICY = RolloutSpec()
 # A false alarm needs fresh luck, which takes ever longer as the evidence grows. So the polls are spaced ever wider.
 FIRST_POLL_SECONDS, POLL_GROWTH = 2, 3
@@ -77,8 +77,11 @@ def _run_step(
 
 
 def main(retrains: int) -> None:
-    counts = Counter(map(ending, range(retrains)))
-    print(", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common()))
+    counts: Counter[str] = Counter()
+    for first in range(0, retrains, RETRAINS_A_LINE):
+        counts.update(map(ending, range(first, min(first + RETRAINS_A_LINE, retrains))))
+        endings = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
+        print(f"Of {counts.total():,}: {endings}", flush=True)
     if retrains - counts["promoted"] > MOST_REJECTED * retrains:
         sys.exit(f"More than {MOST_REJECTED:.1%} were not promoted.")
 

@@ -97,6 +97,13 @@ def test_a_large_output_splits_and_is_asked_whether_it_is_a_logit(prepared, tmp_
     report = prepared(graph.save(tmp_path, seconds=graph.Mul(graph.dense(fields(graph), 12, 1), 1e4))).report
     assert report.split
     assert "activation: sigmoid" in report.lines()[-1]
+    assert "kind: ranking" in report.lines()[-1]
+
+
+def test_an_output_that_is_declared_a_ranking_is_not_taken_for_a_logit(prepared, tmp_path):
+    graph, settings = Graph(), "outputs: [{name: rank, kind: ranking}]"
+    folder = graph.save(tmp_path, settings, rank=graph.Mul(graph.dense(fields(graph), 12, 1), 1e4))
+    assert not prepared(folder).report.notes
 
 
 def test_dynamic_int8_is_warned_of_and_never_sharded(prepared, tmp_path):

@@ -49,10 +49,10 @@ class Reference:
         elif not self.row_wise:
             notes.append("Warning: a score depends on the other candidates or on chance, so requests are not sharded.")
         for output, *scores in zip(self._signature.scores, *self._scores, strict=True):
-            if any(((each < 0) | (each > 1)).any() for each in scores):
+            if output.kind in (None, "probability") and any(((each < 0) | (each > 1)).any() for each in scores):
                 notes.append(
                     f'"{output.name}" goes beyond 0 to 1. If it is a logit, give it `activation: sigmoid` in '
-                    f"{SETTINGS_FILE}."
+                    f"{SETTINGS_FILE}, and if only its order means anything, `kind: ranking`."
                 )
         return notes
 
