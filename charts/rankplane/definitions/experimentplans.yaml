@@ -542,6 +542,9 @@ spec:
                       description: How many places in a row.
                       type: integer
                       minimum: 2
+                  x-kubernetes-validations:
+                  - rule: self.max < self.window
+                    message: max must be below window
                 description: Replaces the scene's rules. An empty list removes them.
               deadline:
                 type: string

@@ -510,8 +510,9 @@ spec:
                               pattern: ^[A-Za-z][A-Za-z0-9_]*$
                               maxLength: 63
                         x-kubernetes-validations:
-                        - rule: '(has(self.fetch) ? 1 : 0) + (has(self.call) ? 1 : 0) + (has(self.model) ? 1 : 0) == 1'
-                          message: set exactly one of fetch, call and model
+                        - rule: '(has(self.fetch) ? 1 : 0) + (has(self.call) ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.select)
+                            ? 1 : 0) == 1'
+                          message: set exactly one of fetch, call, model and select
                       x-kubernetes-list-type: map
                       x-kubernetes-list-map-keys:
                       - name
@@ -557,6 +558,9 @@ spec:
                             description: How many places in a row.
                             type: integer
                             minimum: 2
+                        x-kubernetes-validations:
+                        - rule: self.max < self.window
+                          message: max must be below window
                     scoreUnknownItems:
                       description: Score ids that the item table lacks. The scene must then read no item field.
                       type: boolean

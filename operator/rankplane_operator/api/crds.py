@@ -36,6 +36,7 @@ def _ordered(low: str, high: str) -> tuple[str, str]:
 _RULES = {
     "ModelBundleSpec": [("self == oldSelf", "a ModelBundle is immutable: give the new model a new name")],
     "Calibration": [_ordered("min", "max")],
+    "DiversityRule": [("self.max < self.window", "max must be below window")],
     "Store": [_exactly_one("table", "redis")],
     "Dump": [_exactly_one("uri", "kafka")],
     "DisruptionBudget": [_exactly_one("minAvailable", "maxUnavailable")],
@@ -57,7 +58,7 @@ _RULES = {
 }
 # A plan's nodes are only partial, so these hold in a service alone.
 _SERVICE_RULES = {
-    "Node": [_exactly_one("fetch", "call", "model")],
+    "Node": [_exactly_one("fetch", "call", "model", "select")],
     "ModelNode": [_exactly_one("bundle", "selector"), ("!has(self.tower) || !has(self.server)", "set tower or server")],
     "CalibratedBundle": [_exactly_one("bundle", "selector")],
     "RankService": [
