@@ -63,6 +63,14 @@ def test_stored_columns_equal_those_computed_on_the_fly(table, cache):
     assert precomputed_bytes(table, derivation) == pytest.approx(stored.bytes, rel=0.4)
 
 
+def test_a_reader_of_one_field_sees_updates(table, cache):
+    items = ItemTable(table, cache, 10)
+    read = items.reader("price")
+    assert read(items.find([7, 1])) == [7, 1]
+    items.apply([Change(1, {"price": 5.0})])
+    assert read(items.find([7, 1])) == [7, 5]
+
+
 def test_releases_share_a_derivation_and_the_last_one_frees_it(table, cache):
     items = ItemTable(table, cache, 10)
     first, second = items.attach(Doubled()), items.attach(Doubled())

@@ -1,7 +1,7 @@
 """Moves candidates down a list, so that no stretch of it has too many of a kind."""
 
 import heapq
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from rankplane.contract.scenes import DiversityRule
@@ -19,7 +19,7 @@ def diversified(ranked: Iterator[tuple[int, Kind]], rules: Sequence[DiversityRul
     """
     window, waiting, fresh = _Window(rules), _Waiting(), enumerate(ranked)
     while True:
-        chosen = waiting.first_allowed(window)
+        chosen = waiting.first_allowed(window) if waiting.queues else None
         while chosen is None and (upcoming := next(fresh, None)):
             rank, (position, kind) = upcoming
             if blocker := window.blocker(kind):
@@ -33,46 +33,50 @@ def diversified(ranked: Iterator[tuple[int, Kind]], rules: Sequence[DiversityRul
 
 
 class _Window:
-    """The places that the next one shares a window with."""
+    """Which values the next place may not have."""
 
     def __init__(self, rules: Sequence[DiversityRule]) -> None:
         self._rules = [(rule.max, rule.window) for rule in rules]
-        self._placed: list[Kind] = []
-        self._counts: Counter[_Value] = Counter()
-        self.full: set[_Value] = set()
+        self._next = 0
+        self._places: dict[_Value, list[int]] = {}
+        self._free_from: dict[_Value, int] = {}
+
+    def allows(self, value: _Value) -> bool:
+        return self._free_from.get(value, 0) <= self._next
 
     def blocker(self, kind: Kind) -> _Value | None:
-        return next(filter(self.full.__contains__, enumerate(kind)), None)
+        for value in enumerate(kind):
+            if self._free_from.get(value, 0) > self._next:
+                return value
+        return None
 
     def add(self, kind: Kind) -> None:
-        self._placed.append(kind)
-        for number, (most, window) in enumerate(self._rules):
-            self._count((number, kind[number]), 1, most)
-            if len(self._placed) >= window:
-                self._count((number, self._placed[-window][number]), -1, most)
-
-    def _count(self, value: _Value, change: int, most: int) -> None:
-        if value[1] is not None:
-            count = self._counts[value] = self._counts.get(value, 0) + change
-            (self.full.add if count >= most else self.full.discard)(value)
+        for value in enumerate(kind):
+            if value[1] is not None:
+                most, window = self._rules[value[0]]
+                places = self._places.setdefault(value, [])
+                places.append(self._next)
+                if len(places) >= most:
+                    self._free_from[value] = places[-most] + window
+        self._next += 1
 
 
 class _Waiting:
     """Those that were passed over. Each kind waits behind a value that blocked it, so no place looks at them all."""
 
     def __init__(self) -> None:
-        self._queues: dict[Kind, deque[tuple[int, int]]] = {}
+        self.queues: dict[Kind, deque[tuple[int, int]]] = {}
         self._behind: dict[_Value, list[tuple[int, Kind]]] = {}
         """Heaps, by the rank of each kind's best."""
 
     def add(self, blocker: _Value, rank: int, position: int, kind: Kind) -> None:
-        if kind not in self._queues:
-            self._queues[kind] = deque()
+        if kind not in self.queues:
+            self.queues[kind] = deque()
             self._hold(blocker, rank, kind)
-        self._queues[kind].append((rank, position))
+        self.queues[kind].append((rank, position))
 
     def first_allowed(self, window: _Window) -> tuple[int, Kind] | None:
-        while freed := [(heap[0][0], value) for value, heap in self._behind.items() if value not in window.full]:
+        while freed := [(heap[0][0], value) for value, heap in self._behind.items() if window.allows(value)]:
             value = min(freed)[1]
             if (blocker := window.blocker(self._behind[value][0][1])) is None:
                 return self._take(value)
@@ -85,12 +89,12 @@ class _Waiting:
 
     def _take(self, value: _Value) -> tuple[int, Kind]:
         _, kind = self._release(value)
-        queue = self._queues[kind]
+        queue = self.queues[kind]
         _, position = queue.popleft()
         if queue:
             self._hold(value, queue[0][0], kind)
         else:
-            del self._queues[kind]
+            del self.queues[kind]
         return position, kind
 
     def _hold(self, value: _Value, rank: int, kind: Kind) -> None:

@@ -90,9 +90,9 @@ def explanation(execution: Execution, scene: CompiledScene, response: RankRespon
         for record in dump_records(execution, scene, response.provenance)
     }
     selects = {
-        node: {part: getattr(execution.results[node], part).tolist() for part in ("positions", "failed", "cut")}
+        node: {"positions": kept.positions.tolist(), "failed": kept.failed.tolist(), "cut": kept.cut()[0].tolist()}
         for node in scene.blueprint.selects
-        if node in execution.results
+        if (kept := execution.results.get(node))
     }
     content = {
         "response": json_format.MessageToDict(response, always_print_fields_with_no_presence=True),

@@ -57,7 +57,7 @@ def reply_of(execution: Execution, scene: CompiledScene, provenance: Provenance)
 
 def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float, provenance: Provenance) -> bytes:
     """A candidate whose score is not finite gets the default, as do unknown, truncated and unselected ones."""
-    scored = (np.arange(count) if ranked.positions is None else ranked.positions)[finite]
+    scored = finite.nonzero()[0] if ranked.positions is None else ranked.positions[finite]
 
     def spread(column: Array, filler: float) -> Array:
         whole = np.full(count, filler, np.float32)

@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from rankplane.cache import Cache
 from rankplane.columns import Array, Columns, Derivation
+from rankplane.stores.cells import cell_reader
 from rankplane.stores.overlay import Epoch, Key, Overlay, Version, patched
 from rankplane.stores.precomputed import Precomputed, find_precomputed
 from rankplane.stores.stored_columns import StoredColumns
@@ -79,6 +80,19 @@ class ItemTable:
         for position in (rows >= self.table.rows).nonzero()[0].tolist():
             bases[position], patches[position] = self._overlay.version(int(rows[position]))
         return patched(self.table, bases, patches, fields)
+
+    def reader(self, field: str) -> Callable[[Array], list[Any]]:
+        """Gives a function from a few known rows to their values in Python. Only an updated item needs Arrow."""
+        self.table.prefault([field])
+        read = cell_reader(self.table.select([field]).column(0))
+
+        def read_rows(rows: Array) -> list[Any]:
+            listed = rows.tolist()
+            if max(listed, default=0) < self.table.rows:
+                return list(map(read, listed))
+            return self.take(rows, [field]).column(0).to_pylist()
+
+        return read_rows
 
     def derived(self, derivation: Derivation, rows: Array) -> Columns:
         return (self._attached.get(derivation.fingerprint) or Derived(self, derivation, None)).take(rows)

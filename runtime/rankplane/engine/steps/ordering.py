@@ -1,7 +1,7 @@
 """The order of a reply: the scored candidates, then those that a `top` cut, then the rest."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,9 @@ from rankplane.engine.steps.candidates import CANDIDATES, as_list, overlap, pick
 from rankplane.engine.steps.selecting import Selected
 from rankplane.stores.items import ItemTable
 
+_SPARE = 16
+"""Beyond `top`, the first look at a rule's field takes this many candidates."""
+
 
 class RuleField(NamedTuple):
     source: str
@@ -29,7 +32,8 @@ class Ordering:
         self, selects: Sequence[str], rules: Sequence[DiversityRule], fields: Sequence[RuleField], items: ItemTable
     ) -> None:
         """`selects` has the latest first, and `fields` one for each rule."""
-        self._selects, self._rules, self._fields, self._items = selects, rules, fields, items
+        self._selects, self._rules, self._fields = selects, rules, fields
+        self._item_readers = {field.name: items.reader(field.name) for field in fields if field.source == "item"}
 
     def order(self, context: RequestContext, results: Results, scores: Array, positions: Array | None) -> list[int]:
         top, left = context.request.top, np.ones(context.candidates, bool)
@@ -38,7 +42,7 @@ class Ordering:
             left[selected.failed] = False
         groups = _groups(scores, positions_of(positions, len(scores)), selections, left)
         if self._rules:
-            order = list(islice(diversified(self._described(groups, results, 2 * top), self._rules), top))
+            order = list(islice(diversified(self._described(groups, results, top + _SPARE), self._rules), top))
         else:
             order = []
             while len(order) < top and (group := next(groups, None)) is not None:
@@ -50,29 +54,29 @@ class Ordering:
         for group in groups:
             while len(group):
                 batch, group, size = group[:size], group[size:], 2 * size
-                columns = [map(_comparable, self._values(field, batch, results)) for field in self._fields]
+                columns = [self._values(field, batch, results) for field in self._fields]
                 yield from zip(batch.tolist(), zip(*columns, strict=True), strict=True)
 
     def _values(self, field: RuleField, positions: Array, results: Results) -> list[Any]:
         given = results[field.on]
         if field.source == "item":
             rows = given.rows[places_in(given.positions, positions)]
-            return self._items.take(rows, [field.name]).column(0).to_pylist()
+            return list(map(_comparable, self._item_readers[field.name](rows)))
         column = results[field.source].fields.get(field.name)
         if column is None and field.source == CANDIDATES:
             raise RequestError(f"candidate_fields[{field.name!r}] is missing, and the scene's diversity reads it")
-        values = [None] * len(positions)
+        values: list[Hashable] = [None] * len(positions)
         if column is not None:
             reached, places = overlap(given.positions, positions)
             for at, value in zip(reached.nonzero()[0].tolist(), as_list(pick(column, places)), strict=True):
-                values[at] = value
+                values[at] = _comparable(value)
         return values
 
 
 def _groups(scores: Array, positions: Array, selections: Sequence[Selected], left: Array) -> Iterator[Array]:
     """Each is sorted only once it is asked for, and is then taken out of `left`."""
     finite = np.isfinite(scores)
-    for members, values in ((positions[finite], scores[finite]), *((each.cut, each.cut_by) for each in selections)):
+    for members, values in chain([(positions[finite], scores[finite])], map(Selected.cut, selections)):
         group = members[(-values).argsort(kind="stable")]
         group = group[left[group]]
         left[group] = False
@@ -81,6 +85,6 @@ def _groups(scores: Array, positions: Array, selections: Sequence[Selected], lef
 
 def _comparable(value: Any) -> Hashable:
     """None for a missing value. A JSON store can hold anything, so lists and objects count as their text."""
-    if isinstance(value, list | dict):
+    if isinstance(value, (list, dict)):
         return str(value)
     return None if value != value or value == "" else value

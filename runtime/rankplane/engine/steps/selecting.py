@@ -25,9 +25,15 @@ class Selected(NamedTuple):
     """Overload made it keep fewer."""
     failed: Array = _NONE
     """The positions that failed the `where`."""
-    cut: Array = _NONE
-    """Those that passed, and that the `top` left out."""
-    cut_by: Array = _NONE
+    passed: Array = _NONE
+    """The others, if the `top` left any out."""
+    by: Array = _NONE
+    """For each of those."""
+
+    def cut(self) -> tuple[Array, Array]:
+        """The positions that the `top` left out, and their `by`. Few requests get as far as needing them."""
+        is_cut = ~np.isin(self.passed, self.positions)
+        return self.passed[is_cut], self.by[is_cut]
 
 
 class SelectCandidates(ComputeStep):
@@ -46,13 +52,12 @@ class SelectCandidates(ComputeStep):
             passed = np.abs(self._where(context, results)) > 0
             # A warm-up request may be made up, and the later phases must be tried all the same.
             if context.stand_ins is None or passed.any():
-                rows, positions, failed = rows[passed], positions[passed], positions[~passed]
-                by = None if by is None else by[passed]
+                places, failed = passed.nonzero()[0], positions.take((~passed).nonzero()[0])
+                rows, positions, by = rows.take(places), positions.take(places), None if by is None else by.take(places)
         if by is None or len(rows) <= (top := self._tops[context.level]):
             return Selected(rows, positions, False, failed)
         kept = _highest(by, top)
-        cut = ~kept
-        return Selected(rows[kept], positions[kept], top < self._tops[0], failed, positions[cut], by[cut])
+        return Selected(rows.take(kept), positions.take(kept), top < self._tops[0], failed, positions, by)
 
 
 class JoinSelections(ComputeStep):
@@ -70,12 +75,16 @@ class JoinSelections(ComputeStep):
 
 
 def _highest(values: Array, count: int) -> Array:
-    """A mask, without a sort. Ties go to the earlier candidate, and NaN comes last."""
-    lowest = -np.partition(-values, count - 1)[count - 1]
+    """Their places, rising, without a sort. Ties go to the earlier candidate, and NaN comes last."""
+    falling = -values
+    falling.partition(count - 1)
+    lowest = -falling[count - 1]
+    places: Array = (values >= lowest).nonzero()[0]
+    if len(places) == count:
+        return places
     if lowest != lowest:
         kept, tied = values == values, values != values
     else:
         kept, tied = values > lowest, values == lowest
     kept[tied.nonzero()[0][: count - np.count_nonzero(kept)]] = True
-    mask: Array = kept
-    return mask
+    return kept.nonzero()[0]
