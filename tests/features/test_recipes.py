@@ -2,12 +2,15 @@
 
 import json
 import re
+import runpy
+import string
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.reranker import expected_scores, write_model, write_tokenizer
 from tests.support.up import EXAMPLES, Up, free_ports, rankplane
 from tests.support.waiting import unavailable
 
@@ -29,14 +32,20 @@ def trained(recipe, data, out, *options):
     return out
 
 
-def evaluated(recipe, out):
-    built = rankplane("bundle", "build", out / "model", "--name", f"{recipe}-v1", "--out", out / "bundle")
-    (out / "resources/bundle.yaml").write_text(built.stdout)
+def build(out, folder, name):
+    built = rankplane("bundle", "build", out / folder, "--name", name, "--out", out / f"{folder}-bundle")
+    (out / f"resources/{folder}.yaml").write_text(built.stdout)
+
+
+def evaluated(recipe, out, *more):
+    """What evaluate.py says of the served recipe, and then each further script with its file of cases."""
+    build(out, "model", f"{recipe}-v1")
     up = Up(out, recipe)
     up.files = out / "resources"
     with up:
         up.wait_for_phase("Ready")
-        return json.loads(script("evaluate.py", out / "held-out.jsonl", "--target", f"127.0.0.1:{up.port}"))
+        runs = [("evaluate.py", "held-out.jsonl"), *more]
+        return [json.loads(script(name, out / cases, "--target", f"127.0.0.1:{up.port}")) for name, cases in runs]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +54,7 @@ def kuairand(tmp_path_factory):
 
 
 def test_kuairand_is_served_as_it_was_trained(kuairand):
-    result = evaluated("kuairand", kuairand)
+    (result,) = evaluated("kuairand", kuairand)
     assert (result["scores"], result["unknownItems"]) == (56_658, 0)
     assert result["largestDifference"] <= 1e-5 and result["auc"] >= 0.72
 
@@ -69,7 +78,22 @@ def test_each_overload_level_ranks_kuairand_worse_than_the_one_before(kuairand):
     assert auc["full"] > auc["truncated"] >= auc["light model"] > auc["default scores"] == 0.5
 
 
-def test_msrd_is_served_as_lightgbm_predicts(tmp_path):
-    result = evaluated("msrd", trained("msrd", "msrd", tmp_path, "--quick"))
-    assert result["scores"] == 76_239 and result["unknownItems"] > 0
-    assert result["largestDifference"] <= 1e-5 and result["auc"] >= 0.88
+def add_tiny_reranker(out):
+    """In place of export_reranker.py, which needs PyTorch and a download. Its tokens are letters."""
+    (folder := out / "reranker").mkdir()
+    recipe, letters = runpy.run_path(EXAMPLES / "msrd/second_phase.py"), string.ascii_lowercase
+    tokenizer = write_tokenizer(folder, [*letters, *(f"##{letter}" for letter in letters)], recipe["MAX_LENGTH"])
+    write_model(folder)
+    recipe["copy_settings"](out)
+    recipe["write_expected"](out, 40, lambda query, document: expected_scores(tokenizer, query, [document]).item())
+    build(out, "reranker", "msrd-reranker-v1")
+
+
+def test_msrd_is_served_as_lightgbm_predicts_and_reranked_as_the_library_does(tmp_path):
+    add_tiny_reranker(trained("msrd", "msrd", tmp_path, "--quick"))
+    first, phases = evaluated("msrd", tmp_path, ("msrd/evaluate_phases.py", "reranked.jsonl"))
+    assert first["scores"] == 76_239 and first["unknownItems"] > 0
+    assert first["largestDifference"] <= 1e-5 and first["auc"] >= 0.88
+    assert phases["queries"] == 40 and 400 < phases["pairs"] <= 800 and phases["largestDifference"] <= 1e-4
+    # The tiny model's order is as good as random, so it shows which phase gave each figure.
+    assert phases["ndcgAt10"]["search"] > phases["ndcgAt10"]["fused"] > phases["ndcgAt10"]["reranked"]

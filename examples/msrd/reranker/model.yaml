@@ -1,0 +1,2 @@
+outputs:
+  - {name: logit, tensor: logits}
