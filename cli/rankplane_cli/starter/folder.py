@@ -182,7 +182,9 @@ def _build_command(start: Start, version: str) -> str:
     words = ["rankplane", "bundle", "build", start.out / "model", "--name", f"{start.service}-v1"]
     words += ["--out", start.out / "bundles" / version, "--items", start.items, "--item-key", start.key]
     words += ["--users", start.users, "--user-key", start.user_key] if start.users else []
-    return f"{shlex.join(map(str, words))} > {shlex.quote(str(start.out / 'bundle.yaml'))}"
+    # Written straight to bundle.yaml, a build that failed would leave that file empty.
+    new, resource = (shlex.quote(str(start.out / name)) for name in ("bundle.new", "bundle.yaml"))
+    return f"{shlex.join(map(str, words))} > {new} && mv {new} {resource}"
 
 
 def _say_what_is_next(start: Start, todos: int, say: Say) -> None:
