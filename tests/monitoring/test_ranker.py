@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, generate_latest, start_http_ser
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankplane.contract.ranker_pb2 import FeedbackRequest, Outcome
-from rankplane_operator.cluster import metrics as operator_metrics
+from rankplane_operator.cluster import metrics as operator_metrics  # noqa: F401 (importing registers them)
 from rankplane_operator.cluster.service_metrics import ServiceMetrics
 from tests.support.fleet import running
 from tests.support.kafka import Kafka
@@ -171,7 +171,7 @@ def test_promtool_finds_no_fault_with_a_scrape(scrape):
 
 
 def test_the_alerts_read_metrics_that_exist(scrape):
-    of_operator = generate_latest().decode() + generate_latest(operator_metrics.Phases(list)).decode()
+    of_operator = generate_latest().decode() + generate_latest(ServiceMetrics(list)).decode()
     exposed = set(re.findall(r"# TYPE (\w+)", scrape.text + of_operator))
     assert set(re.findall(r"rankplane_\w+", RULES.read_text())) <= exposed
 

@@ -131,7 +131,8 @@ def test_feedback_that_reaches_another_pod_stops_a_worse_model_in_shadow(shopper
 
 def test_a_users_own_query_about_the_candidate_rolls_it_back(shoppers):
     served = 'sum(rankplane_requests_total{service="$service", release="$candidate"})'
-    gates = [{"name": "served", "query": served, "max": 10, "for": "1s"}, {"name": "up", "query": "up", "min": 0}]
+    gates = [{"name": "served", "query": served, "max": 10}, {"name": "up", "query": "up", "min": 0}]
+    gates = [gate | {"for": "1s"} for gate in gates]
     entry = shoppers.try_out("ctr-v2", prometheus=gates)
     assert (entry.outcome, entry.step) == ("RolledBack", 2)
     assert verdicts(entry).items() >= {"prometheus/served": "Fail", "prometheus/up": "Pass"}.items()

@@ -76,6 +76,7 @@ def test_releases_share_a_derivation_and_the_last_one_frees_it(table, cache):
     first, second = items.attach(Doubled()), items.attach(Doubled())
     items.apply([Change(1, {"price": 5.0})])
     assert first is second
+    cache.limit_bytes = 1  # so that nothing is spared for a rollback
     assert not cache.prune(keep=0, grace_seconds=0)
     alive = weakref.ref(first)
     del first, second
