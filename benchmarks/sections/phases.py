@@ -14,11 +14,13 @@ from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.release import Release
 
 _RETRIEVED, _SHOWN, _REQUESTS = 3000, 50, 200
+# The two sides are close, so they take many short turns, and a disturbance meets both.
+_TURNS = 7
 
 
 def phases(bench: Bench) -> None:
     """Two phases in one call"""
-    retrieved, seconds = bench.workload.requests(_RETRIEVED, _REQUESTS), bench.sizes.round_seconds / 2
+    retrieved, seconds = bench.workload.requests(_RETRIEVED, _REQUESTS), bench.sizes.round_seconds / 3
     together = [_for_scene(request, "both", request.item_ids, top=_SHOWN) for request in retrieved]
     first = [_for_scene(request, "pre", request.item_ids) for request in retrieved]
     with bench.ranker(_release(bench)) as pod:
@@ -28,14 +30,16 @@ def phases(bench: Bench) -> None:
             second.append(_for_scene(request, "ctr", np.take(request.item_ids, survivors).tolist()))
             scores += np.take(answer.scores, survivors).tolist()
         apart = [score for answer in rank(pod, second) for score in answer.scores]
+        in_turn = [request for pair in zip(first, second, strict=True) for request in pair]
         rounds = [
-            [rank_cost(pod, requests, seconds).cpu_ms for requests in (together, first, second)]
-            for _ in range(bench.sizes.rounds + 2)
+            [rank_cost(pod, requests, seconds).cpu_ms for requests in (together, first, second, in_turn)]
+            for _ in range(_TURNS * bench.sizes.rounds)
         ]
     one, two = [each[0] for each in rounds], [each[1] + each[2] for each in rounds]
     same = len(scores) == CANDIDATES * len(retrieved) and np.allclose(scores, apart, rtol=0, atol=SCORE_TOLERANCE)
     name = f"CPU time to pre-rank {_RETRIEVED:,} and rank the best {CANDIDATES} in one call"
     note = f"{statistics.median(one):.2f} ms against {statistics.median(two):.2f} ms"
+    note += f"; {median_ratio(one, [2 * each[3] for each in rounds]):.2f} × when the two calls alternate"
     note += "" if same else "; the scores differ"
     bench.record(name, median_ratio(one, two), "× two calls", at_most=1, counts=same, note=note, headline=True)
 

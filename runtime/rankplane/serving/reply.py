@@ -57,11 +57,14 @@ def reply_of(execution: Execution, scene: CompiledScene, provenance: Provenance)
 
 def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float, provenance: Provenance) -> bytes:
     """A candidate whose score is not finite gets the default, as do unknown, truncated and unselected ones."""
-    scored = finite.nonzero()[0] if ranked.positions is None else ranked.positions[finite]
+    usable = finite if 0 in finite.tobytes() else slice(None)
+    scored = finite.nonzero()[0] if ranked.positions is None else ranked.positions[usable]
 
     def spread(column: Array, filler: float) -> Array:
-        whole = np.full(count, filler, np.float32)
-        whole[scored] = column[finite]
+        whole = np.zeros(count, np.float32)
+        if filler:
+            whole.fill(filler)
+        whole[scored] = column[usable]
         return whole
 
     def of_scored(column: Array, positions: Array | None) -> Array:
@@ -76,9 +79,9 @@ def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float, pr
         key: of_scored(column, ranked.reached[key]) if key in ranked.reached else spread(column, 0)
         for key, column in ranked.predictions.items()
     }
-    defaulted = np.ones(count, bool)
-    defaulted[scored] = False
-    return _encoded(spread(ranked.scores, default), predictions, provenance) + _defaulted(defaulted)
+    is_scored = np.zeros(count, bool)
+    is_scored[scored] = True
+    return _encoded(spread(ranked.scores, default), predictions, provenance) + _defaulted(~is_scored)
 
 
 def _defaulted(mask: Array) -> bytes:

@@ -79,12 +79,11 @@ def _highest(values: Array, count: int) -> Array:
     falling = -values
     falling.partition(count - 1)
     lowest = -falling[count - 1]
-    places: Array = (values >= lowest).nonzero()[0]
-    if len(places) == count:
+    if len(places := np.nonzero(values >= lowest)[0]) == count:
         return places
     if lowest != lowest:
         kept, tied = values == values, values != values
     else:
         kept, tied = values > lowest, values == lowest
     kept[tied.nonzero()[0][: count - np.count_nonzero(kept)]] = True
-    return kept.nonzero()[0]
+    return np.nonzero(kept)[0]
