@@ -11,6 +11,9 @@ from rankplane.engine.workers import Tier, Workers
 
 T = TypeVar("T")
 
+# Reading the CPU clock is a system call. A step this brief was hardly interrupted, so its duration will do.
+_BRIEF_SECONDS = 0.0002
+
 
 class Job:
     """One stage's compute steps, as a Task. Until `done` is set, its results belong to whoever runs it."""
@@ -46,7 +49,9 @@ class Job:
             except Exception as error:
                 self.error = error
                 break
-            ended, cpu_after = time.monotonic(), time.thread_time()
+            ended = time.monotonic()
+            is_brief = ended - began < _BRIEF_SECONDS
+            cpu_after = cpu + ended - began if is_brief else max(time.thread_time(), cpu)
             started, queued = began - context.arrived, began - self.ready_at
             self.timings.append(StepTiming(step.node, step.stage, started, queued, cpu_after - cpu, True))
             self.ready_at, began, cpu = ended, ended, cpu_after
@@ -68,6 +73,8 @@ class Job:
 class Executor:
     def __init__(self, workers: Workers) -> None:
         self.workers = workers
+        self.awaited: set[asyncio.Task[Awaited]] = set()
+        """The I/O in progress."""
         self._loop = asyncio.get_running_loop()
 
     async def execute(self, schedule: Schedule, context: RequestContext) -> Execution:
@@ -88,7 +95,9 @@ class Executor:
             for starts, awaits, computes in schedule:
                 for step, after in starts:
                     earlier = {each.output: tasks[each] for each in after}
-                    tasks[step] = self._loop.create_task(_io(step, execution, dict(results), earlier))
+                    tasks[step] = task = self._loop.create_task(_io(step, execution, dict(results), earlier))
+                    self.awaited.add(task)
+                    task.add_done_callback(self.awaited.discard)
                 if awaits:
                     if not await _all_came([tasks[step] for step in awaits], execution):
                         return

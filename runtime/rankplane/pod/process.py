@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,8 +72,9 @@ async def _serve(
     pod = make(settings)
     configure_logs(settings.service, lambda: pod.reconciler.stable_id)
     checks = _Health(pod)
-    server = _grpc_server(settings, pod, checks)
-    await server.start()
+    with _patient_threads():
+        server = _grpc_server(settings, pod, checks)
+        await server.start()
     watching = [asyncio.create_task(each) for each in (checks.keep_fresh(), give_back_after_growth())]
     http = HttpServer(settings, api(pod), _STOP_GRACE_SECONDS) if api and settings.http_port else None
     try:
@@ -98,6 +100,21 @@ async def _serve(
         await pod.close()
 
 
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started in here never interrupt another when they wake, which saves a call many context switches.
+
+    The loop must go on doing so, or a fetch's budget would run out behind a worker.
+    """
+    with suppress(OSError):  # gVisor has only the default policy.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 async def _let_callers_leave(settings: PodSettings) -> None:
     """Stopping cancels the calls that are on their way in. A connection that ends of old age loses none."""
     deadline = time.monotonic() + settings.connection_seconds * _AGE_MARGIN
@@ -114,6 +131,7 @@ def _has_connections(settings: PodSettings) -> bool:
 def _grpc_server(settings: PodSettings, pod: Pod, checks: "_Health") -> grpc.aio.Server:
     options = [
         ("grpc.so_reuseport", 0),
+        ("grpc.enable_channelz", 0),
         ("grpc.max_receive_message_length", pod.max_message_bytes),
         ("grpc.server.max_pending_requests", _MAX_CALLS_INSIDE_GRPC),
         ("grpc.server.max_pending_requests_hard_limit", _MAX_CALLS_INSIDE_GRPC),

@@ -3,7 +3,6 @@
 Arrow's own file format would give one chunk a batch, and gathering rows from chunks copies the whole column.
 """
 
-import mmap
 from pathlib import Path
 from typing import Any
 
@@ -94,11 +93,6 @@ def map_file(path: Path) -> Any:
     """A read-only buffer that keeps its mapping, and no file descriptor."""
     with pa.memory_map(str(path)) as file:
         return file.read_buffer() or pa.py_buffer(b"")  # Arrow takes an empty mapping for no buffer at all.
-
-
-def prefault(buffer: Any) -> None:
-    """Reads a byte of every page, so that no request waits for the disk."""
-    np.frombuffer(buffer, np.uint8)[:: mmap.PAGESIZE].sum()
 
 
 def _part(stem: Path, name: str) -> Path:

@@ -13,7 +13,8 @@ import numpy as np
 from rankplane.columns import Array
 from rankplane.kernels.codes import INDEX_MIX, INDEX_REMIX, Kernel
 from rankplane.kernels.library import call
-from rankplane.stores.column_files import append_array, map_file, prefault
+from rankplane.pages import prefault
+from rankplane.stores.column_files import append_array, map_file
 
 _WORD = 2**64 - 1
 _FILES = ("index.multipliers", "index.slots", "index.keys")

@@ -75,14 +75,13 @@ class Overlay:
 
     def store(self, versions: Sequence[Version]) -> Array:
         """Gives the slots, which no reader can find until they are published."""
-        slots = []
-        for version in versions:
-            if not self._free:
-                self._free.append(len(self.versions))
-                self.versions.append(b"")
-            slots.append(slot := self._free.pop())
-            self.versions[slot] = marshal.dumps(tuple(version))
-        return np.array(slots, np.int64)
+        packed = [marshal.dumps((base, patch)) for base, patch in versions]
+        slots = [self._free.pop() for _ in range(min(len(packed), len(self._free)))]
+        for slot, version in zip(slots, packed, strict=False):
+            self.versions[slot] = version
+        first_new = len(self.versions)
+        self.versions += packed[len(slots) :]
+        return np.array([*slots, *range(first_new, len(self.versions))], np.int64)
 
     def publish(self, keys: Sequence[Key], bases: Array, old_rows: Array, rows: Array, ending: Epoch) -> None:
         """Row -1 deletes. The old rows wait for the readers of `ending` and of the epochs before it."""
@@ -109,10 +108,11 @@ def patched(
     columns = batch.columns
     for number, name in enumerate(fields):
         if name in touched:
-            values = {position: patch[name] for position, patch in patches.items() if name in patch}
-            column = pa.array(list(values.values()), columns[number].type)
+            values = [patch[name] for patch in patches.values() if name in patch]
+            column = pa.array(values, columns[number].type)
             if len(values) < len(bases):
-                column = pa.concat_arrays([columns[number], column]).take(_replacing(len(bases), list(values)))
+                positions = [position for position, patch in patches.items() if name in patch]
+                column = pa.concat_arrays([columns[number], column]).take(_replacing(len(bases), positions))
             columns[number] = column
     return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
 

@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 from rankplane.cache import Cache, Lease
 from rankplane.columns import Array, Columns, Derivation, Ragged
 from rankplane.contract.base import Model, digest
-from rankplane.stores.column_files import append_array, map_file, prefault
+from rankplane.pages import prefault
+from rankplane.stores.column_files import append_array, map_file
 from rankplane.stores.table import MappedTable
 
 _KIND = "precomputed-v1"

@@ -18,9 +18,10 @@ from rankplane.contract.base import Model
 from rankplane.contract.errors import InvalidError, UnavailableError, suggestion
 from rankplane.contract.pins import Pin
 from rankplane.contract.sources import NO_ITEMS, Table
+from rankplane.pages import prefault
 from rankplane.storage import File, shown
 from rankplane.stores.cells import cell_reader
-from rankplane.stores.column_files import ColumnWriter, map_column, map_file, prefault
+from rankplane.stores.column_files import ColumnWriter, map_column, map_file
 from rankplane.stores.index import Index, build_index, text_codes
 from rankplane.stores.parquet import ParquetSource
 from rankplane.stores.position import Position

@@ -17,8 +17,11 @@ from rankplane.engine.schedule import ScheduledScene
 from rankplane.engine.workers import Tier
 
 _LAG_TICK_SECONDS = 0.05
-# Work this short runs on the loop if the pod is idle: handing it to a worker and back would cost about as much.
-_INLINE_SECONDS, _IDLE_LAG_SECONDS = 0.0005, 0.002
+# An idle pod runs short work on the loop, and saves the hand-off. With one core, no worker could run beside it anyway.
+_INLINE_SECONDS, _INLINE_SECONDS_ON_ONE_CORE = 0.0005, 0.0025
+# Calls that wait for the loop are hidden from admission. So work goes back to the lanes when the loop lags, or has
+# run requests for this long with no pause between them.
+_IDLE_LAG_SECONDS, _STREAK_SECONDS, _PAUSE_SECONDS = 0.005, 0.008, 0.001
 
 
 class Dispatcher:
@@ -32,6 +35,8 @@ class Dispatcher:
         self._lanes: defaultdict[str, Lane] = defaultdict(lambda: self._new_lane(Tier.EXPERIMENT))
         self._meters: defaultdict[tuple[str, str, str], Meter] = defaultdict(self._new_meter)
         """By experiment, scene and node. They outlive releases, so that a rollout does not double a quota."""
+        self._inline_seconds = _INLINE_SECONDS_ON_ONE_CORE if executor.workers.count == 1 else _INLINE_SECONDS
+        self._streak_began = self._inline_ended = 0.0
         self._watching = asyncio.create_task(self._watch_the_loop())
 
     async def serve(self, scene: ScheduledScene, context: RequestContext, experiment: Experiment | None) -> Execution:
@@ -74,13 +79,22 @@ class Dispatcher:
         self._watching.cancel()
 
     def _admit(self, lane: Lane, costs: Costs, job: Job) -> None:
-        workers, context = self._executor.workers, job.context
-        is_idle = lane is self.main and workers.idle == workers.count and self.loop_lag < _IDLE_LAG_SECONDS
-        if is_idle and 0 < costs.estimate(context.level, context.candidates, job.ready_at) < _INLINE_SECONDS:
+        context, now = job.context, job.ready_at
+        cost = costs.estimate(context.level, context.candidates, now)
+        if now - self._inline_ended > _PAUSE_SECONDS:
+            self._streak_began = now
+        is_calm = now - self._streak_began < _STREAK_SECONDS or cost < _INLINE_SECONDS
+        if lane is self.main and 0 < cost < self._inline_seconds and is_calm and self._is_idle():
             job.advance()
             job.end(returned=True)
+            self._inline_ended = job.ready_at
         else:
             lane.admit(costs, job)
+
+    def _is_idle(self) -> bool:
+        """I/O in progress counts, since its budget would run out while the loop computes."""
+        workers = self._executor.workers
+        return workers.idle == workers.count and not self._executor.awaited and self.loop_lag < _IDLE_LAG_SECONDS
 
     def _apply_quotas(
         self, context: RequestContext, scene: ScheduledScene, experiment: Experiment | None

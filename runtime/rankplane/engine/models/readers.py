@@ -1,6 +1,5 @@
 """Makes a prepared graph's inputs out of blocks, while serving."""
 
-import mmap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from rankplane.engine.models.plan import (
 from rankplane.engine.models.streaming import StreamingTable
 from rankplane.kernels.codes import Kernel
 from rankplane.kernels.library import call
+from rankplane.pages import prefault
 
 Reader = Callable[[Blocks, int], Array]
 """One of a graph's inputs, from the blocks and the number of rows."""
@@ -42,7 +42,7 @@ class Readers:
         end = max((self._plan.tables[name].offset + table.nbytes for name, table in self._tables.items()), default=0)
         others = [np.memmap(self._path, np.uint8, "r", end)] if end < self._path.stat().st_size else []
         for weights in (*self._tables.values(), *others):
-            weights.ravel().view(np.uint8)[:: mmap.PAGESIZE].sum()
+            prefault(weights)
 
     def of(self, part: PartName) -> dict[str, Reader]:
         return {name: self._reader(feed) for name, feed in self._plan.parts[part].items()}
