@@ -1,6 +1,7 @@
 import asyncio
 import threading
 import time
+from contextlib import closing
 
 import pytest
 
@@ -9,7 +10,8 @@ from rankplane.engine.admission.costs import Costs
 from rankplane.engine.admission.dispatch import Dispatcher
 from rankplane.engine.context import Level, RequestContext
 from rankplane.engine.executor import Executor
-from rankplane.engine.schedule import ComputeStep, ScheduledScene, Stage, Unfinished
+from rankplane.engine.schedule import ComputeStep, IoStep, ScheduledScene, Stage, Unfinished
+from rankplane.engine.steps.fetching import Fetched
 from rankplane.engine.workers import Tier, Workers
 
 
@@ -35,9 +37,9 @@ def scene_of(run, usual_seconds):
     return scene
 
 
-def serve(dispatcher, scene, candidates):
+def serve(dispatcher, scene, candidates, seconds=60):
     now = time.monotonic()
-    context = RequestContext(RankRequest(item_ids=range(candidates)), now, now + 60, Tier.MAIN)
+    context = RequestContext(RankRequest(item_ids=range(candidates)), now, now + seconds, Tier.MAIN)
     return asyncio.ensure_future(dispatcher.serve(scene, context, None))
 
 
@@ -57,11 +59,61 @@ async def test_small_requests_pass_a_huge_one_between_its_slices(dispatcher):
     assert "model" in (await huge).results
 
 
-@pytest.mark.parametrize(("usual_seconds", "on_the_loop"), [(0.0001, True), (0.002, False)])
-async def test_only_very_short_work_runs_on_the_loop(dispatcher, usual_seconds, on_the_loop):
-    scene = scene_of(lambda *_: threading.current_thread(), usual_seconds)
-    threads = []
+async def ever_runs_on_the_loop(dispatcher, usual_seconds, deadline=60):
     for _ in range(20):
-        threads.append((await serve(dispatcher, scene, 100)).results["model"])
-        await asyncio.sleep(0.005)
-    assert (threading.current_thread() in threads) == on_the_loop
+        scene = scene_of(lambda *_: threading.current_thread(), usual_seconds)
+        if (await serve(dispatcher, scene, 100, deadline)).results.get("model") is threading.current_thread():
+            return True
+        await asyncio.sleep(0.01)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("cores", "usual_seconds", "deadline", "on_the_loop"),
+    [
+        (2, 0.0001, 60, True),
+        (2, 0.002, 60, False),
+        (1, 0.002, 60, True),
+        (1, 0.01, 60, False),
+        (1, 0.005, 0.015, False),
+    ],
+)
+async def test_only_short_work_runs_on_the_loop(cores, usual_seconds, deadline, on_the_loop):
+    with closing(Workers(cores)) as workers, closing(Dispatcher(Executor(workers))) as dispatcher:
+        assert await ever_runs_on_the_loop(dispatcher, usual_seconds, deadline) == on_the_loop
+
+
+async def test_a_burst_goes_to_the_workers(dispatcher):
+    def run(*_):
+        time.sleep(0.002)
+        return threading.current_thread()
+
+    scene = scene_of(run, usual_seconds=0.002)
+
+    async def arrive():
+        now = time.monotonic()
+        context = RequestContext(RankRequest(item_ids=range(100)), now, now + 60, Tier.MAIN)
+        return (await dispatcher.serve(scene, context, None)).results.get("model")
+
+    threads = await asyncio.gather(*(arrive() for _ in range(30)))
+    assert threads.count(threading.current_thread()) < 15
+
+
+async def test_the_loop_computes_nothing_while_a_fetch_is_on_its_way(dispatcher):
+    asked, answered = asyncio.Event(), asyncio.Event()
+
+    class Slow(IoStep):
+        node = stage = output = "user"
+
+        async def run(self, context, results):
+            asked.set()
+            await answered.wait()
+            return Fetched({})
+
+    fetch = Slow()
+    waiting = serve(dispatcher, ScheduledScene("feed", [Stage([(fetch, [])], [fetch], [])], Costs(None), {}, ()), 100)
+    await asked.wait()
+    assert not await ever_runs_on_the_loop(dispatcher, 0.0001)
+    answered.set()
+    await waiting
+    assert await ever_runs_on_the_loop(dispatcher, 0.0001)

@@ -17,11 +17,11 @@ from rankplane.engine.schedule import ScheduledScene
 from rankplane.engine.workers import Tier
 
 _LAG_TICK_SECONDS = 0.05
-# An idle pod runs short work on the loop, and saves the hand-off. With one core, no worker could run beside it anyway.
-_INLINE_SECONDS, _INLINE_SECONDS_ON_ONE_CORE = 0.0005, 0.0025
-# Calls that wait for the loop are hidden from admission. So work goes back to the lanes when the loop lags, or has
-# run requests for this long with no pause between them.
-_IDLE_LAG_SECONDS, _STREAK_SECONDS, _PAUSE_SECONDS = 0.005, 0.008, 0.001
+# An idle pod runs work this short on the loop: handing it to a worker and back would cost about as much.
+_INLINE_SECONDS, _IDLE_LAG_SECONDS = 0.0005, 0.005
+# With one core it runs longer work there too. Calls that wait for the loop are hidden from admission, so a streak
+# of such work, with no pause in it, must be short in itself and beside the deadline.
+_STREAK_SECONDS, _STREAKS_IN_A_DEADLINE, _PAUSE_SECONDS = 0.008, 4, 0.001
 
 
 class Dispatcher:
@@ -35,7 +35,6 @@ class Dispatcher:
         self._lanes: defaultdict[str, Lane] = defaultdict(lambda: self._new_lane(Tier.EXPERIMENT))
         self._meters: defaultdict[tuple[str, str, str], Meter] = defaultdict(self._new_meter)
         """By experiment, scene and node. They outlive releases, so that a rollout does not double a quota."""
-        self._inline_seconds = _INLINE_SECONDS_ON_ONE_CORE if executor.workers.count == 1 else _INLINE_SECONDS
         self._streak_began = self._inline_ended = 0.0
         self._watching = asyncio.create_task(self._watch_the_loop())
 
@@ -83,8 +82,9 @@ class Dispatcher:
         cost = costs.estimate(context.level, context.candidates, now)
         if now - self._inline_ended > _PAUSE_SECONDS:
             self._streak_began = now
-        is_calm = now - self._streak_began < _STREAK_SECONDS or cost < _INLINE_SECONDS
-        if lane is self.main and 0 < cost < self._inline_seconds and is_calm and self._is_idle():
+        longest = min(_STREAK_SECONDS, (context.deadline - now) / _STREAKS_IN_A_DEADLINE)
+        fits_streak = self._executor.workers.count == 1 and now + cost - self._streak_began < longest
+        if lane is self.main and cost > 0 and (cost < _INLINE_SECONDS or fits_streak) and self._is_idle():
             job.advance()
             job.end(returned=True)
             self._inline_ended = job.ready_at
