@@ -117,3 +117,22 @@ async def test_the_loop_computes_nothing_while_a_fetch_is_on_its_way(dispatcher)
     answered.set()
     await waiting
     assert await ever_runs_on_the_loop(dispatcher, 0.0001)
+
+
+async def test_a_step_that_the_deadline_overtakes_counts_as_spent(dispatcher):
+    began, released = threading.Event(), threading.Event()
+
+    def run(*_):
+        until = time.thread_time() + 0.02
+        while time.thread_time() < until:
+            pass
+        began.set()
+        released.wait()
+
+    scene = ScheduledScene("feed", [Stage([], [], [Scripted(run)])], Costs(None), {}, ())
+    try:
+        execution = await serve(dispatcher, scene, 100, seconds=1)
+    finally:
+        released.set()
+    assert execution.missed_deadline and began.is_set()
+    assert scene.costs.estimate(Level.FULL, 100, time.monotonic()) >= 0.019

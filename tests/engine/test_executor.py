@@ -96,9 +96,10 @@ async def test_the_deadline_ends_a_request_and_cancels_its_io(executor):
 async def test_the_loop_reads_nothing_that_a_late_worker_still_writes(executor):
     go_on = threading.Event()
     execution = await executor.execute(chain(Compute("slow", lambda _: go_on.wait())), context(seconds=0.05))
+    at_the_deadline = list(execution.timings)
     go_on.set()
     await executor.call(list, Tier.SHADOW)
-    assert execution.missed_deadline and not execution.results and not execution.timings
+    assert execution.missed_deadline and not execution.results and execution.timings == at_the_deadline
 
 
 async def test_background_work_gives_way_between_slices(executor):

@@ -170,3 +170,13 @@ def test_readers_never_see_a_torn_row(table, cache):
         writer.join()
         sys.setswitchinterval(interval)
     assert plain(derived.take(items.find([7])))[2] == [299]
+
+
+def test_an_update_while_a_derivation_is_being_attached_keeps_its_columns(table, cache, monkeypatch):
+    items = ItemTable(table, cache, ROWS)
+    items.apply([Change(key, {"price": key + 0.5}) for key in range(3000)])
+    pending = [[Change(2999, {})]]
+    monkeypatch.setattr("rankplane.stores.items.time.sleep", lambda _: pending and items.apply(pending.pop()))
+    derived = items.attach(Doubled())
+    assert not pending
+    assert derived.take(items.find([2999]))["floats"].tolist() == [[2999.5, 5999]]

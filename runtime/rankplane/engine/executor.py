@@ -1,6 +1,7 @@
 """Runs a schedule. The request's coroutine awaits its I/O, and lends its results to a worker for each stage."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,13 +19,15 @@ _BRIEF_SECONDS = 0.0002
 class Job:
     """One stage's compute steps, as a Task. Until `done` is set, its results belong to whoever runs it."""
 
-    __slots__ = ("_next", "_results", "_steps", "context", "done", "error", "ready_at", "timings")
+    __slots__ = ("_next", "_results", "_running", "_steps", "context", "done", "error", "ready_at", "timings")
 
     def __init__(
         self, context: RequestContext, steps: Sequence[ComputeStep], results: dict[str, Any], ready_at: float
     ) -> None:
         self.context, self._steps, self._results, self.ready_at = context, steps, results, ready_at
         self._next = 0
+        self._running: tuple[ComputeStep, float, float, int] | None = None
+        """A step, when it began by the clock and in its thread's CPU time, and that thread."""
         self.timings: list[StepTiming] = []
         self.error: Exception | None = None
         self.done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
@@ -39,16 +42,19 @@ class Job:
     def advance(self) -> bool:
         """Runs the steps, or in the background one slice. Returns whether there is more to do."""
         context, results = self.context, self._results
-        began, cpu = time.monotonic(), time.thread_time()
+        began, cpu, thread = time.monotonic(), time.thread_time(), threading.get_ident()
         while not self.is_complete and began <= context.deadline and context.level < Level.DEFAULT:
             if self.done.done():
                 break
             step = self._steps[self._next]
+            self._running = step, began, cpu, thread
             try:
                 result = results[step.output] = step.run(context, results)
             except Exception as error:
                 self.error = error
                 break
+            finally:
+                self._running = None
             ended = time.monotonic()
             is_brief = ended - began < _BRIEF_SECONDS
             cpu_after = cpu + ended - began if is_brief else max(time.thread_time(), cpu)
@@ -59,6 +65,15 @@ class Job:
             if context.tier > Tier.MAIN and not self.is_complete:
                 return True
         return False
+
+    def timings_so_far(self) -> list[StepTiming]:
+        """With the step that is still running. Without it, a slow model that misses deadlines would look cheap."""
+        if (running := self._running) is None:
+            return self.timings
+        step, began, cpu, thread = running
+        spent = max(time.clock_gettime(time.pthread_getcpuclockid(thread)) - cpu, 0.0)
+        started, queued = began - self.context.arrived, max(began - self.ready_at, 0.0)
+        return [*self.timings, StepTiming(step.node, step.stage, started, queued, spent, True)]
 
     @property
     def is_complete(self) -> bool:
@@ -124,7 +139,7 @@ class Executor:
         try:
             returned = await job.done
         finally:
-            execution.timings += job.timings
+            execution.timings += job.timings_so_far()
             if timer:
                 timer.cancel()
         if returned and not job.is_complete:

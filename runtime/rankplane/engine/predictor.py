@@ -37,6 +37,8 @@ class Started(NamedTuple):
 
     features: RequestFeatures
     state: RequestState | None
+    is_timed: bool
+    """False for a probe, whose few rows would overstate the cost of each."""
 
 
 class Predictor:
@@ -60,9 +62,9 @@ class Predictor:
         # Behaviour sequences find these by fingerprint, for as long as someone holds them.
         self._sequences = [items.attach(derivation) for derivation in features.sequence_derivations]
 
-    def start(self, values: RequestValues) -> Started:
+    def start(self, values: RequestValues, is_timed: bool = True) -> Started:
         features = self.request_features(values)
-        return Started(features, self.model.run_request(features.block) if self.model else None)
+        return Started(features, self.model.run_request(features.block) if self.model else None, is_timed)
 
     def predict(self, started: Started, rows: Array, values: CandidateValues) -> list[Array]:
         """For at least one row."""
@@ -78,8 +80,9 @@ class Predictor:
         outputs = self.model.run_candidates(started.state, carried, block, candidates, len(rows))
         if guard:
             outputs = guard.spoil(outputs, marks)
-        cost, known = (time.thread_time() - began) / len(rows), self.seconds_a_row
-        self.seconds_a_row = 0.75 * known + 0.25 * cost if known else cost
+        if started.is_timed:
+            cost, known = (time.thread_time() - began) / len(rows), self.seconds_a_row
+            self.seconds_a_row = 0.75 * known + 0.25 * cost if known else cost
         return outputs
 
     def embedding(self, values: RequestValues) -> Array:

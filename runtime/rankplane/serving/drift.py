@@ -16,6 +16,8 @@ from rankplane.engine.workers import Tier
 _REQUESTS, _CANDIDATES, _KEYS_IN_RESERVE = 4, 8, 1024
 _REQUEST_SECONDS = 10.0
 _CONFIRMATIONS = 3
+# A request that takes longer, as a text model's does, runs in slices behind the main traffic.
+_BRIEF_SECONDS = 0.003
 
 
 class _Reading(NamedTuple):
@@ -44,9 +46,9 @@ class DriftProbe:
         kept = []
         for before in self._readings:
             now = await self._read(before.trial)
-            if now is None or now.updates != before.updates:
+            if self._updates(before.trial) != before.updates:
                 continue
-            if _agree(now.scores, before.scores):
+            if now is None or _agree(now.scores, before.scores):
                 kept.append(before)
             elif await self._repeats(now):
                 return True
@@ -58,8 +60,9 @@ class DriftProbe:
         """Replaces the requests that updates have reached, with items that they have not."""
         for _ in range(_REQUESTS - len(self._readings)):
             trial = await self._executor.call(self._next_trial, Tier.MAIN)
-            reading = trial and await self._read(trial)
-            if reading and len(reading.scores) and await self._repeats(reading, times=1):
+            if (reading := trial and await self._read(trial)) is None:
+                break
+            if len(reading.scores) and await self._repeats(reading, times=1):
                 self._readings.append(reading)
 
     async def _repeats(self, reading: _Reading, times: int = _CONFIRMATIONS) -> bool:
@@ -73,7 +76,9 @@ class DriftProbe:
     async def _read(self, trial: Trial) -> _Reading | None:
         """None if it cannot tell. A request that fails has no scores."""
         updates, now = self._updates(trial), time.monotonic()
-        context = RequestContext(trial.request, now, now + _REQUEST_SECONDS, Tier.MAIN)
+        seconds = _CANDIDATES * sum(each.seconds_a_row for each in self.scene.resources.predictors.values())
+        tier = Tier.MAIN if seconds < _BRIEF_SECONDS else Tier.OUTSIZED
+        context = RequestContext(trial.request, now, now + _REQUEST_SECONDS, tier)
         context.stand_ins, context.offline = trial.stand_ins, True
         execution = await self._executor.execute(self.scene.schedule, context)
         if execution.missed_deadline or updates != self._updates(trial):

@@ -34,6 +34,8 @@ class Derived:
         self.bytes = precomputed.bytes if precomputed else 0
         self.derivation = derivation
         self.columns = StoredColumns(precomputed.columns if precomputed else {})
+        self.is_filled = False
+        """Whether it has columns for the items that were updated before it was attached."""
         self._items = items
         self._precomputed = precomputed
 
@@ -106,6 +108,7 @@ class ItemTable:
             if path := find_precomputed(self.table, derivation, self._cache):
                 derived = Derived(self, derivation, Precomputed(path, self.table.rows))
                 self._backfill(derived)
+                derived.is_filled = True
             elif derived is None:
                 self.table.prefault(derivation.fields)
                 derived = Derived(self, derivation, None)
@@ -148,7 +151,7 @@ class ItemTable:
         touched = set[str]().union(*written)
         if len(written) < len(changes):
             return []
-        return [each for each in self._updated if touched.isdisjoint(each.derivation.fields)]
+        return [each for each in self._updated if each.is_filled and touched.isdisjoint(each.derivation.fields)]
 
     def _merge(
         self, overlay: Overlay, rows: dict[Key, int], changes: Sequence[Change]

@@ -28,7 +28,8 @@ EMBEDDING = "/embedding"
 _SHARD_SECONDS = 0.001
 # How long background work may keep a request of the main traffic waiting.
 _SLICE_SECONDS = 0.0015
-_FEWEST_ROWS = 16
+# A slice of very few rows is mostly overhead, so it has this many unless they would take this long.
+_FEWEST_ROWS, _LONGEST_SLICE_SECONDS = 16, 0.02
 # More at once would push a shard's intermediate tensors out of the processor's cache.
 _MOST_ROWS = 4096
 # Kept from a remote model's time, for the light model and the reply.
@@ -51,7 +52,7 @@ class BoundModel(NamedTuple):
     is_light: bool
 
     def start(self, context: RequestContext, results: Results) -> "Begun":
-        return Begun(self, self.predictor.start(self.reader.values(context, results)))
+        return Begun(self, self.predictor.start(self.reader.values(context, results), not context.offline))
 
 
 class Begun(NamedTuple):
@@ -169,12 +170,16 @@ class ModelCandidates(ComputeStep):
     ) -> Predicted | Unfinished:
         predictor, columns, count = begun.model.predictor, begun.model.reader.columns(results), len(rows)
         assert predictor.model
-        shards = min(self._workers.idle + 1, int(predictor.seconds_a_row * count / _SHARD_SECONDS), count)
-        in_background = context.tier > Tier.MAIN
-        if not predictor.model.row_wise or (shards <= 1 and count <= _MOST_ROWS and not in_background):
+        seconds = predictor.seconds_a_row * count
+        shards = min(self._workers.idle + 1, int(seconds / _SHARD_SECONDS), count)
+        # Work that will outlast its deadline is sliced too, so that it ends there.
+        is_sliced = context.tier > Tier.MAIN or (
+            seconds > _LONGEST_SLICE_SECONDS and seconds > shards * (context.deadline - time.monotonic())
+        )
+        if not predictor.model.row_wise or (shards <= 1 and count <= _MOST_ROWS and not is_sliced):
             return self._predicted(context, results, begun, predictor.predict(begun.started, rows, columns))
         outputs = np.empty((len(begun.model.outputs), count), np.float32)
-        if in_background:
+        if is_sliced:
             return self._next_slice(context, results, _Progress(begun, outputs, 0))
         fill, shards = partial(_fill, begun, rows, columns, outputs), max(shards, 1)
         bounds = itertools.pairwise(count * shard // shards for shard in range(shards + 1))
@@ -184,7 +189,8 @@ class ModelCandidates(ComputeStep):
     def _next_slice(self, context: RequestContext, results: Results, progress: _Progress) -> Predicted | Unfinished:
         (begun, outputs, start), rows = progress, results[self._request.on].rows
         cost = begun.model.predictor.seconds_a_row
-        stop = min(start + max(int(_SLICE_SECONDS / cost) if cost else 0, _FEWEST_ROWS), len(rows))
+        size = max(_SLICE_SECONDS / cost, min(_FEWEST_ROWS, _LONGEST_SLICE_SECONDS / cost), 1) if cost else _FEWEST_ROWS
+        stop = min(start + int(size), len(rows))
         _fill(begun, rows, begun.model.reader.columns(results), outputs, start, stop)
         if stop < len(rows):
             return Unfinished(progress._replace(rows_done=stop))
