@@ -13,7 +13,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of Python processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint unit e2e bench dist generate lock programs peers image
+.PHONY: help demo test lint unit e2e bench dist generate lock programs peers image cluster-tests
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -21,11 +21,10 @@ help: ## List the targets
 demo: $(VENV)/.runtime ## Promote a good model and roll back two bad ones, with no cluster
 	@$(BIN)/rankplane demo
 
-# Downloads wait on the network and the linters on the processor, so they run side by side.
+# Downloads and the cluster tests mostly wait, so each runs beside work for the processor.
 test: ## lint, unit and e2e
 	@$(MAKE) -j3 lint image peers
-	@$(MAKE) unit
-	@e2e/run
+	@$(MAKE) -j2 --output-sync=target unit cluster-tests
 
 lint: $(VENV)/.dev programs ## ruff, strict mypy, the import rules and actionlint
 	$(BIN)/ruff check
@@ -39,6 +38,9 @@ unit: $(VENV)/.dev programs peers ## The unit and service tests
 
 e2e: $(VENV)/.dev image ## The tests on a real kubelet; ARGS go to pytest
 	@e2e/run $(ARGS)
+
+cluster-tests:
+	@e2e/run
 
 bench: $(VENV)/.dev programs peers ## The benchmarks behind docs/performance.md
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -117,7 +117,7 @@ def test_batches_run_in_the_background_until_one_is_late(kafka):
     def apply_slowly(_):
         seen.put(os.nice(0))
         kafka.send(topic, b"the next")
-        time.sleep(0.3)
+        time.sleep(0.5)
 
     follower = Follower(Kafka(**topic), Surroundings(background_niceness=19), Position(), apply_slowly)
     follower.start()
