@@ -8,7 +8,7 @@ from benchmarks.clients import rank
 from benchmarks.service import Service
 from rankplane_cli.load.summary import summarise
 
-_OFFERED_IN_CAPACITIES, _SATURATED = 1.25, 0.95
+_OFFERED_IN_CAPACITIES, _SATURATED = 1.6, 0.95
 _PATIENCE_SECONDS = 60
 _HUGE_CANDIDATES, _HUGE_EVERY_SECONDS, _HUGE_DEADLINE_SECONDS = 50_000, 5, 10
 _SMALL_DEADLINE_MS = 100

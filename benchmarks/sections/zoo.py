@@ -28,6 +28,8 @@ from rankplane.contract.release import Release
 
 _SMALL_MODEL, _SMALL_CANDIDATES = "rechub-deepfm", 20
 _COMPARED_REQUESTS = 50
+# Where the model is most of the cost the two are close, so they take many short turns, and a disturbance meets both.
+_TURNS = 5
 
 
 class _Comparison(NamedTuple):
@@ -96,8 +98,9 @@ def _serve_as_before(family: Family, model: Path, earlier: Install, pod: Pod, re
 
 def _compare(bench: Bench, name: str, now: Pod, then: Pod, requests: list[RankRequest]) -> _Comparison:
     new, old = (np.concatenate([*map(_values, rank(pod, requests[:_COMPARED_REQUESTS]))]) for pod in (now, then))
-    difference, seconds = float(np.abs(new - old).max()), bench.sizes.round_seconds / 4
-    rounds = [[rank_cost(pod, requests, seconds).cpu_ms for pod in (now, then)] for _ in range(bench.sizes.rounds)]
+    difference, seconds = float(np.abs(new - old).max()), bench.sizes.round_seconds / 12
+    turns = range(_TURNS * bench.sizes.rounds)
+    rounds = [[rank_cost(pod, requests, seconds).cpu_ms for pod in (now, then)] for _ in turns]
     own, earlier = zip(*rounds, strict=True)
     ratio = median_ratio(own, earlier)
     note = f"{statistics.median(own):.2f} ms against {statistics.median(earlier):.2f} ms"

@@ -108,7 +108,7 @@ class Predictor:
     def request_features(self, values: RequestValues) -> RequestFeatures:
         _epoch = self._items.epoch  # held while behaviour sequences read the rows that they find
         features, guard = self.features.run_request(values, self._items), self.features.guard
-        return features._replace(block=guard.clean(Scope.REQUEST, features.block)) if guard else features
+        return RequestFeatures(guard.clean(Scope.REQUEST, features.block), features.results) if guard else features
 
     def _attach(self, derivation: Derivation | None) -> Derived | None:
         return self._items.attach(derivation) if derivation else None

@@ -1,6 +1,7 @@
 """Writes a RankResponse. A packed list of floats is an array's own bytes, which protobuf would convert one by one."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from rankplane.engine.context import Execution, Level, Ranked
 
 _WIRE_FLOAT = np.dtype("<f4")
 _LENGTH_DELIMITED = 2
+_HEADS_KEPT = 4096
 _SHORT_VARINTS = np.array([n if n < 0x80 else n & 0x7F | 0x80 | n >> 7 << 8 for n in range(1 << 14)], "<u2")
 """The numbers that take one byte or two."""
 _SCORES, _PREDICTIONS, _DEFAULTED, _PROVENANCE, _VALUES, _MAP_KEY, _MAP_VALUE = (
@@ -94,19 +96,33 @@ def _defaulted(mask: Array) -> bytes:
 
 
 def _encoded(scores: Array, predictions: Mapping[str, Array], provenance: Provenance) -> bytes:
-    parts = [_field(_SCORES, scores.astype(_WIRE_FLOAT, copy=False).tobytes())]
+    size, served = scores.size * _WIRE_FLOAT.itemsize, provenance.SerializeToString()
+    parts = [_head(_SCORES, size), scores.astype(_WIRE_FLOAT, copy=False).tobytes()]
     for key, column in predictions.items():
-        numbers = _field(_VALUES, column.astype(_WIRE_FLOAT, copy=False).tobytes())
-        parts.append(_field(_PREDICTIONS, _field(_MAP_KEY, key.encode()) + _field(_MAP_VALUE, numbers)))
-    parts.append(_field(_PROVENANCE, provenance.SerializeToString()))
+        floats = column.astype(_WIRE_FLOAT, copy=False).tobytes()
+        parts += _prediction_head(key, len(floats)), floats
+    parts += _head(_PROVENANCE, len(served)), served
     return b"".join(parts)
 
 
+@lru_cache(_HEADS_KEPT)
+def _prediction_head(key: str, size: int) -> bytes:
+    """All of a map entry that comes before its floats."""
+    numbers = _head(_VALUES, size)
+    entry = _field(_MAP_KEY, key.encode()) + _head(_MAP_VALUE, len(numbers) + size) + numbers
+    return _head(_PREDICTIONS, len(entry) + size) + entry
+
+
 def _field(tag: bytes, content: bytes) -> bytes:
+    return _head(tag, len(content)) + content
+
+
+@lru_cache(_HEADS_KEPT)
+def _head(tag: bytes, length: int) -> bytes:
     """The length goes seven bits to a byte, the lowest first."""
-    head, length = bytearray(tag), len(content)
+    head = bytearray(tag)
     while length > 0x7F:
         head.append(length & 0x7F | 0x80)
         length >>= 7
     head.append(length)
-    return b"".join((head, content))
+    return bytes(head)

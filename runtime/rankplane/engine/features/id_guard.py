@@ -61,12 +61,16 @@ class IdGuard:
             for scope in Scope
             if (own := [(number, check) for number, check in enumerate(checks, 1) if check.scope is scope])
         }
-        self._bounds = {scope: _bounds_by_part([check for _, check in own]) for scope, own in self.scopes.items()}
+        self._bounds = {scope: _bounds_by_part([each for each in checks if each.scope is scope]) for scope in Scope}
 
     def clean(self, scope: Scope, block: Block) -> Block:
         """The block itself if it is sound. Otherwise a copy with harmless ids in place of the bad, and OUTSIDE."""
-        if all(bounds.hold(block[part]) for part, bounds in self._bounds.get(scope, {}).items()):
-            return block
+        for part, bounds in self._bounds[scope].items():
+            if not bounds.hold(block[part]):
+                return self._marked(scope, block)
+        return block
+
+    def _marked(self, scope: Scope, block: Block) -> Block:
         for number, check in self.scopes[scope]:
             column = block[check.part]
             span = slice(*check.columns) if check.columns else slice(None)
@@ -86,7 +90,7 @@ class IdGuard:
     def spoil(self, outputs: list[Array], marks: Sequence[Any]) -> list[Array]:
         """NaN for the rows that any of the OUTSIDE columns marks, so that they get the default score."""
         for mark in marks:
-            if mark is not None and mark.any():
+            if mark is not None and mark.tobytes().strip(b"\0"):
                 numbers = np.broadcast_to(mark.ravel(), outputs[0].shape)
                 outputs = [np.where(numbers, np.float32("nan"), output) for output in outputs]
                 for number, rows in Counter(numbers[numbers > 0].tolist()).items():
