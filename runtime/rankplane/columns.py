@@ -29,9 +29,6 @@ class Scope(enum.Enum):
     ITEM = "item"
     CANDIDATE = "candidate"
 
-    # Each request uses these as keys, and an enum's own hash is written in Python.
-    __hash__ = object.__hash__
-
     __hash__ = object.__hash__  # Enum's own is written in Python, and blocks are looked up by scope in every request.
 
 

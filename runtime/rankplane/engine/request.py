@@ -16,8 +16,6 @@ MAX_TEXT_LENGTH = 65_536
 MAX_ID_LENGTH = 1_024
 MAX_OUTCOMES = 10_000
 
-# A field takes at least four bytes, so a request this small is within every limit but those on its ids.
-_SMALL_BYTES = 4 * MAX_FIELDS
 _LISTS = ("texts", "integers", "numbers")
 
 
@@ -25,21 +23,9 @@ def check_request(request: RankRequest) -> None:
     if request.item_ids and request.item_keys:
         raise RequestError("item_ids and item_keys are both set. Set the one that matches the item table's key.")
     count = len(request.item_ids) or len(request.item_keys)
-    ids = len(request.request_id) + len(request.user_id) + len(request.bucket_key) + len(request.scene)
-    if ids > MAX_ID_LENGTH or count > _SMALL_BYTES or request.ByteSize() > _SMALL_BYTES:
-        _check_limits(request, count)
+    check_limit("item_keys" if request.item_keys else "item_ids", count, MAX_CANDIDATES, "candidates")
     if len(request.prerank_scores) not in (0, count):
         raise RequestError(f"prerank_scores has {len(request.prerank_scores)} values for {count} candidates")
-    for name in request.candidate_fields:
-        value, place = request.candidate_fields[name], _place("candidate_fields", name)
-        if (kind := value.WhichOneof("kind")) not in _LISTS:
-            raise RequestError(f"{place} must be a list with one value a candidate: texts, integers or numbers")
-        if (length := len(getattr(value, kind).values)) != count:
-            raise RequestError(f"{place} has {length} values for {count} candidates")
-
-
-def _check_limits(request: RankRequest, count: int) -> None:
-    check_limit("item_keys" if request.item_keys else "item_ids", count, MAX_CANDIDATES, "candidates")
     for name in ("request_id", "user_id", "bucket_key", "scene"):
         check_limit(name, len(getattr(request, name)), MAX_ID_LENGTH, "characters")
     check_limit("context", len(request.context), MAX_FIELDS, "fields")
@@ -50,6 +36,12 @@ def _check_limits(request: RankRequest, count: int) -> None:
             check_limit(_place("context", name), len(getattr(value, kind).values), MAX_LIST_LENGTH, "values")
         elif kind == "text" and len(value.text) > MAX_TEXT_LENGTH:
             check_limit(_place("context", name), len(value.text), MAX_TEXT_LENGTH, "characters")
+    for name in request.candidate_fields:
+        value, place = request.candidate_fields[name], _place("candidate_fields", name)
+        if (kind := value.WhichOneof("kind")) not in _LISTS:
+            raise RequestError(f"{place} must be a list with one value a candidate: texts, integers or numbers")
+        if (length := len(getattr(value, kind).values)) != count:
+            raise RequestError(f"{place} has {length} values for {count} candidates")
 
 
 def request_values(request: RankRequest, names: Collection[str], unix_time: float = 0.0) -> dict[str, Any]:
