@@ -55,6 +55,8 @@ def test_crosses_with_one_item_field_store_it_once():
 def test_a_long_list_in_a_request_is_not_repeated_for_each_candidate():
     plan = plan_of(feature("cross", "request.terms", "candidate.slot", buckets=9, maxLength=1))
     values = {"request": {"terms": list(range(10_000))}, "candidate": {"slot": np.arange(1000)}}
+    # What a first call imports would count too.
+    served(plan, {"request": {"terms": [1]}, "candidate": {"slot": np.arange(1)}}, ITEMS, 1)
     tracemalloc.start()
     served(plan, values, ITEMS, 1000)
     peak = tracemalloc.get_traced_memory()[1]
