@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+from rankplane.contract.release import Release
 from rankplane_operator.api.gates import Gates
-from rankplane_operator.rollout.gates import Trial, judge_step
+from rankplane_operator.rollout.gates import Guarded, Trial, judge_experiment, judge_step
 from tests.support.pod import Pod, release, trial
 from tests.support.tiny import linear_bundle, write_items, write_table
 from tests.support.waiting import eventually
@@ -86,6 +87,21 @@ def test_keeping_only_the_best_passes_although_their_mean_is_higher_and_hides_no
     assert "× the mean" in ranker.judged(ranker.phased(main=2, **best), **shares).reason
 
 
-def test_a_filter_that_keeps_nothing_fails(ranker):
-    judgement = ranker.judged(ranker.phased(where="item.price < 0"), shadow=100, max_latency_ratio=1000)
-    assert (judgement.verdict, judgement.reason[:11]) == ("Fail", "agrees 0.00")
+@pytest.mark.parametrize("shares", [{"shadow": 100}, {"canary": 50}], ids=["shadow", "canary"])
+def test_a_filter_that_keeps_nothing_fails(ranker, shares):
+    judgement = ranker.judged(ranker.phased(where="item.price < 0"), **shares, max_latency_ratio=1000)
+    assert judgement.verdict == "Fail"
+    assert judgement.reason.startswith("filters out every candidate of 100% of requests, against 0%")
+
+
+def test_an_experiment_that_filters_everything_out_after_scoring_it_fails(ranker):
+    content = ranker.stable.wire()
+    content["scenes"][0]["nodes"].append({"name": "sold", "select": {"where": "item.price < 0"}})
+    variant = Release.model_validate(content)
+    plan = {"name": "x", "scene": "feed", "buckets": {"from": 0, "to": 499}, "active": True}
+    ranker.pod.settle(candidate=None, experiments=[plan | {"variants": {ranker.stable.id: variant}}])
+    for user in USERS[:200]:
+        ranker.pod.rank(user_id=user, item_ids=[5, 10, 20])
+    judgement = judge_experiment(Gates().for_experiments(), ranker.pod.report().evidence, Guarded("x", 0, variant.id))
+    ranker.pod.assign(experiments=[])
+    assert judgement.verdict == "Fail" and judgement.reason.startswith("filters out every candidate")

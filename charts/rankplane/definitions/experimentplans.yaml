@@ -641,6 +641,12 @@ spec:
                     type: number
                     minimum: 0
                     maximum: 1
+                  maxEmptyIncrease:
+                    description: 'How much larger the share of requests in which a select keeps no candidate may be than the
+                      baseline''s. Default: 0.05.'
+                    type: number
+                    minimum: 0
+                    maximum: 1
                   maxFeatureCoverageDrop:
                     description: 'How much more often any one feature may fall back on its default. Default: 0.05.'
                     type: number

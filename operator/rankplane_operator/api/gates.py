@@ -63,6 +63,8 @@ class Gates(Model):
     """How much larger the share of errors, or of answers with non-finite scores, may be than the baseline's."""
     max_degraded_increase: Share = 0.05
     """How much larger the share of degraded answers may be than the baseline's."""
+    max_empty_increase: Share = 0.05
+    """How much larger the share of requests in which a select keeps no candidate may be than the baseline's."""
     max_feature_coverage_drop: Share = 0.05
     """How much more often any one feature may fall back on its default."""
     max_calibration_error: Annotated[float, Field(gt=0)] | None = None

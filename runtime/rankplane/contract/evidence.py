@@ -23,7 +23,7 @@ OutputKind = Literal["probability", "quantity", "ranking"]
 # A series is one sum for each cell. Its name is a kind, alone or as `<kind>/<subject>`.
 REQUESTS, ERRORS, MISSED, DEGRADED = "requests", "errors", "missed", "degraded"
 # Over the answers that were neither degraded nor failed:
-WHOLE, LOG_RUN, NON_FINITE = "whole", "logRun", "nonFinite"
+WHOLE, LOG_RUN, NON_FINITE, EMPTIED = "whole", "logRun", "nonFinite", "emptied"
 # For each prediction, a request's mean size and its standard deviation:
 SCORED, SIZE, SPREAD = "scored", "size", "spread"
 # And the shares of its values that no probability could have:

@@ -75,6 +75,8 @@ class Ranked(NamedTuple):
     reached: Mapping[str, Array | None] = {}
     """The positions of each prediction that was made for other candidates than the score, in another phase."""
     order: list[int] | None = None
+    emptied: bool = False
+    """There were known candidates, and a select kept none."""
 
 
 @dataclass(slots=True, eq=False)

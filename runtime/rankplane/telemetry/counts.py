@@ -86,6 +86,8 @@ class Counts:
             self._node_seconds[timing.node] += timing.ran
         if None in sketched.values():
             self._series[kind.NON_FINITE][cell] += 1
+        if answer.emptied:
+            self._series[kind.EMPTIED][cell] += 1
         for name, sketch in sketched.items():
             if sketch:
                 self._add_scores(cell, name, sketch)

@@ -48,7 +48,7 @@ def judge_experiment(gates: Gates, evidence: Iterable[Evidence], guarded: Guarde
     if variant.total(kind.REQUESTS):
         findings += [scores.non_finite(sides), health.error_rate(sides), health.error_rate_increase(sides)]
         ignored = guarded.reselected if guarded.same_formula else guarded.reselected | {"score"}
-        findings += scores.coverage(sides) + scores.predictions(sides, ignored)
+        findings += scores.coverage(sides) + scores.empty_lists(sides) + scores.predictions(sides, ignored)
         findings += health.run_time(sides) if "max_latency_ratio" in gates.model_fields_set else []
         findings += [health.missed_deadlines(sides)] if "max_missed_deadline_increase" in gates.model_fields_set else []
         findings += [health.degraded_answers(sides)] if "max_degraded_increase" in gates.model_fields_set else []

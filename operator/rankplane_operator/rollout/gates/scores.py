@@ -32,6 +32,14 @@ def non_finite(sides: Comparison) -> Finding:
     return finding
 
 
+def empty_lists(sides: Comparison) -> list[Finding]:
+    """Such an answer is neither failed nor degraded, and has no score for another gate to judge."""
+    if not sides.candidate.total(kind.EMPTIED):
+        return []
+    limit = sides.gates.max_empty_increase
+    return [rate_increase(sides, "emptyIncrease", kind.EMPTIED, limit, "filters out every candidate of")]
+
+
 def predictions(sides: Comparison, ignored: Collection[str] = ()) -> list[Finding]:
     """Only what both sides predict can be compared. `ignored` names nodes, or the score."""
     findings = []

@@ -20,6 +20,7 @@ _DENOMINATORS = {
     kind.DEGRADED: kind.REQUESTS,
     kind.LOG_RUN: kind.WHOLE,
     kind.NON_FINITE: kind.WHOLE,
+    kind.EMPTIED: kind.WHOLE,
     kind.SIZE: kind.SCORED,
     kind.SPREAD: kind.SCORED,
     kind.MISSING: kind.MEASURED,

@@ -85,7 +85,8 @@ def _scene_findings(sides: Comparison, trial: Trial) -> list[Finding]:
         return findings
     findings.append(health.error_rate_increase(sides))
     # Lost features come first, because they would explain the scores.
-    on_scores = scores.coverage(sides) + scores.predictions(sides, _incomparable(sides, trial))
+    on_scores = scores.coverage(sides) + scores.empty_lists(sides)
+    on_scores += scores.predictions(sides, _incomparable(sides, trial))
     if sides.paired:
         return findings + on_scores + vetoes(health.run_time(sides))
     findings += vetoes(on_scores) if trial.shadowed else on_scores
