@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from rankplane import Client
 from rankplane.contract.release import Release
 from rankplane_operator.api.gates import Gates
 from rankplane_operator.rollout.gates import Guarded, Trial, judge_experiment, judge_step
@@ -105,3 +106,18 @@ def test_an_experiment_that_filters_everything_out_after_scoring_it_fails(ranker
     judgement = judge_experiment(Gates().for_experiments(), ranker.pod.report().evidence, Guarded("x", 0, variant.id))
     ranker.pod.assign(experiments=[])
     assert judgement.verdict == "Fail" and judgement.reason.startswith("filters out every candidate")
+
+
+def test_clicks_on_candidates_that_a_select_cut_count_in_the_outcome_rate_and_not_against_calibration(ranker):
+    candidate, attempt = ranker.phased(by="item.price", top=1), next(ranker.attempts)
+    ranker.pod.settle(candidate=trial(candidate, attempt, canary=50))
+    chance, page = np.random.default_rng(15), np.array([20, 40, 60])
+    with Client(ranker.pod.target, timeout=60) as client:
+        for user in USERS:
+            client.feedback(client.rank(page, user_id=user), page, page[chance.random(3) < page / 100])
+    gates = Gates(min_requests=200, max_latency_ratio=1000, max_outcome_rate_drop=0.2, max_calibration_error=0.2)
+    judgement = judge_step(
+        gates, ranker.pod.report().evidence, Trial(ranker.stable, candidate, candidate.id, attempt, 1, 50)
+    )
+    readings = {each.name: each.value for each in judgement.readings}
+    assert [readings["outcomeRateDrop"], readings["calibrationError"]] == pytest.approx([0, 0], abs=0.15)

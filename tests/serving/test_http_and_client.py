@@ -164,7 +164,7 @@ def test_the_client_takes_arrays_and_its_result_survives_pickling_for_feedback(p
     assert result.scores == pytest.approx([0.03, 0, 0.045])
     assert result.predictions == {"ctr.ctr": pytest.approx([0.03, 0, 0.09])}
     before = metric(pod, "feedback_observed"), metric(pod, "feedback_predicted")
-    client.feedback(pickle.loads(pickle.dumps(result)), shown=[30, 999], positive=[30])
+    client.feedback(pickle.loads(pickle.dumps(result)), shown=[30, 999], positive=[30, 999])
     after = metric(pod, "feedback_observed"), metric(pod, "feedback_predicted")
     assert np.subtract(after, before) == pytest.approx([1, 0.09])
     assert client.embedding(context={"age": 4}).vector == [4, 8]

@@ -41,13 +41,15 @@ def experiment(stable, variant, **more):
 
 def test_overload_keeps_the_best_candidates_fails_nothing_and_passes(pod, models):
     pod.serve(one_model(models, "heavy", LIGHT, truncateTo=10, defaultScore=-1), experiments=[])
-    responses = burst(pod, 150, item_ids=IDS, prerank_scores=IDS)
+    responses = burst(pod, 150, item_ids=IDS, prerank_scores=IDS, top=12)
     assert pod.is_healthy() and levels(responses).keys() & {pb.DEGRADATION_TRUNCATED, pb.DEGRADATION_LIGHT_MODEL}
     best = {pb.DEGRADATION_TRUNCATED: 0.1, pb.DEGRADATION_LIGHT_MODEL: 2.0, pb.DEGRADATION_DEFAULT_SCORES: -1}
     for response in responses:
         if level := response.provenance.degradation:
             assert response.scores == pytest.approx([best[level] if item == 100 else -1 for item in IDS])
             assert response.defaulted == [at for at, score in enumerate(response.scores) if score == -1]
+            if level != pb.DEGRADATION_DEFAULT_SCORES:
+                assert response.order == [*range(99, 1000, 100), 0, 1]
     assert pod.rank(item_ids=IDS).provenance.degradation == pb.DEGRADATION_NONE
 
 

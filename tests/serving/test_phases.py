@@ -9,11 +9,13 @@ import pytest
 
 from rankplane.compiler.scenes.phases import Phases
 from rankplane.contract import ranker_pb2 as pb
+from rankplane.contract.errors import InvalidError
 from rankplane.contract.scenes import Node
 from rankplane.contract.sources import NO_ITEMS
 from rankplane.contract.values import wire_value
 from rankplane.engine.context import Level
-from rankplane.telemetry.dump_reader import read_dump
+from rankplane.telemetry.dump_reader import read_dump, read_feedback
+from rankplane.telemetry.labelling import label_rows
 from tests.support.pod import one_model, release
 from tests.support.tiny import linear_bundle, write_items, write_table
 from tests.support.waiting import eventually
@@ -108,6 +110,26 @@ def test_the_dump_has_each_models_own_candidates_and_no_prediction_that_was_not_
     assert rows["ctr"]["prediction:pre.ctr"].to_pylist() == pytest.approx([0.05, 0.07, 0.04])
     assert rows["pre"]["position"].to_pylist() == [0, 1, 2, 4, 5, 6]
     assert rows["pre"]["prediction:score"].to_pylist() == pytest.approx([None, None, -0.05, None, -0.07, -0.04])
+
+
+def test_feedback_labels_the_rows_of_either_phase(pod, bundles, folder):
+    dump = str(folder / "labelled")
+    pod.serve(phased(bundles), dump={"percent": 100, "uri": dump, "feedback": True})
+    served = pod.rank(request_id="r", item_ids=[10, 99, 50, 999, 20, 70, 40]).provenance
+    shown = {"positions": [6, 4, 3], "predicted": [-0.04, 0, 0], "observed": [0, 1, 1]}
+    pod.method("Feedback")(
+        pb.FeedbackRequest(outcomes=[pb.Outcome(provenance=served, request_id="r", prediction="score", **shown)])
+    )
+    pod.settle(dump=None)
+    eventually(lambda: len(list((folder / "labelled").rglob("*.parquet"))) == 3, "both models' rows and the feedback")
+
+    def labels(node):
+        rows = label_rows(read_dump(dump), read_feedback(dump), None, None, None, node).rows.to_pydict()
+        return dict(zip(rows["position"], rows["label"], strict=True))
+
+    assert (labels("ctr"), labels("pre")) == ({6: 0}, {4: 1, 6: 0})
+    with pytest.raises(InvalidError, match=r"ctr and pre each have rows\. Choose one with --node"):
+        labels(None)
 
 
 def test_the_ladder_shrinks_the_last_phase_first():

@@ -14,6 +14,7 @@ def run(
     prediction: Annotated[str | None, typer.Option(help="The one to label, if several get feedback.")] = None,
     scene: Annotated[str | None, typer.Option(help="The scene, if several get feedback.")] = None,
     release: Annotated[str | None, typer.Option(help="Only the requests that this release id answered.")] = None,
+    node: Annotated[str | None, typer.Option(help="Whose rows to write, if not the prediction's model node.")] = None,
     kafka_secret: KafkaSecret = None,
 ) -> None:
     """Join a dump's requests with its feedback: a row for each impression, with a `label` column."""
@@ -34,7 +35,7 @@ def run(
     settings = kafka_settings(kafka_secret)
     with Console(stderr=True).status("Reading the dump"):
         feedback = read_feedback(dump, settings)
-        labelled = label_rows(read_dump(dump, settings), feedback, prediction, scene, release)
+        labelled = label_rows(read_dump(dump, settings), feedback, prediction, scene, release, node)
     content = pa.BufferOutputStream()
     pq.write_table(labelled.rows, content, compression="zstd")
     storage.upload(content.getvalue().to_pybytes(), output)

@@ -100,7 +100,6 @@ def embedding_result(response: pb.EmbeddingResponse) -> EmbeddingResult:
 def feedback_request(
     result: RankResult, shown: Iterable[Item], positive: Iterable[Item], prediction: str, value: float
 ) -> pb.FeedbackRequest:
-    """Leaves out the items that got the default score, for which nothing was predicted."""
     prediction = _chosen_prediction(result, prediction)
     seen, wanted = dict.fromkeys(_listed(shown, "shown")), set(_listed(positive, "positive"))
     places = {item: position for position, item in reversed(list(enumerate(result.items)))}
@@ -108,8 +107,7 @@ def feedback_request(
         raise RequestError(f"shown holds {item!r}, which is not among the items that were ranked")
     for item in wanted - seen.keys():
         raise RequestError(f"positive holds {item!r}, which is not in shown")
-    defaulted = set(result.defaulted)
-    positions = [places[item] for item in seen if places[item] not in defaulted]
+    positions = [places[item] for item in seen] if prediction else []
     outcome = pb.Outcome(
         provenance=result.provenance,
         request_id=result.request_id,

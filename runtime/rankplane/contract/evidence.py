@@ -32,6 +32,8 @@ NEGATIVE, ABOVE_ONE = "negative", "aboveOne"
 MEASURED, MISSING = "measured", "missing"
 # For each prediction that gets feedback. The last three are also histograms, over the predicted rate.
 OUTCOMES, VALUE, SHOWN, PREDICTED, OBSERVED = "outcomes", "value", "shown", "predicted", "observed"
+# The part of OBSERVED that came from candidates with the default score. The histograms leave those out.
+UNPREDICTED = "unpredicted"
 # Histograms only: of total seconds, and of each prediction's size.
 LATENCY, SCORES = "latency", "scores"
 

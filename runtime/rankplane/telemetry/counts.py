@@ -123,10 +123,14 @@ class Counts:
         predicted, observed = np.asarray(outcome.predicted, np.float64), np.asarray(outcome.observed, np.float64)
         self._series[f"{kind.OUTCOMES}/{prediction}"][cell] += 1
         self._series[f"{kind.VALUE}/{prediction}"][cell] += outcome.value
-        bins = bins_of(predicted)
-        for name, terms in ((kind.SHOWN, np.ones(len(bins))), (kind.PREDICTED, predicted), (kind.OBSERVED, observed)):
+        # A response predicts 0 for a candidate with the default score.
+        scored = predicted != 0
+        bins, shown = bins_of(predicted[scored]), np.ones(len(predicted))
+        for name, terms in ((kind.SHOWN, shown), (kind.PREDICTED, predicted), (kind.OBSERVED, observed)):
             self._series[f"{name}/{prediction}"][cell] += float(np.add.reduce(terms))
-            np.add.at(self._histograms[f"{name}/{prediction}"], bins, terms)
+            np.add.at(self._histograms[f"{name}/{prediction}"], bins, terms[scored])
+        if unpredicted := float(observed.dot(~scored)):
+            self._series[f"{kind.UNPREDICTED}/{prediction}"][cell] += unpredicted
 
     def copy(self) -> "Counts":
         copied = Counts()

@@ -22,21 +22,26 @@ class Labelled(NamedTuple):
 
 
 def label_rows(
-    dump: Iterable[pa.RecordBatch], feedback: Feedback, prediction: str | None, scene: str | None, release: str | None
+    dump: Iterable[pa.RecordBatch],
+    feedback: Feedback,
+    prediction: str | None,
+    scene: str | None,
+    release: str | None,
+    node: str | None,
 ) -> Labelled:
     """A row for each candidate that was shown. A request without feedback is left out, not taken for no click."""
     scene, prediction = _choose(feedback, scene, prediction)
-    node = prediction.partition(".")[0]
+    chosen = node or (None if prediction == "score" else prediction.partition(".")[0])
     requests: set[Served] = set()
     done: set[tuple[Served, int]] = set()
     tables = []
     for rows in dump:
         its_node, its_scene, its_release = (rows.column(name)[0].as_py() for name in ("node", "scene", "release"))
-        if its_scene != scene or release not in (None, its_release):
+        if its_scene != scene or release not in (None, its_release) or chosen not in (None, its_node):
             continue
-        node = its_node if node == "score" else node
-        if its_node != node:
-            continue
+        if its_node != (node := node or its_node):
+            both = " and ".join(sorted([node, its_node]))
+            raise InvalidError(f"The feedback is on the score, and {both} each have rows. Choose one with --node.")
         keys = served_of(rows)
         requests.update(keys)
         labels = {key: _labels(feedback.get(key, {}).get(prediction)) for key in set(keys)}

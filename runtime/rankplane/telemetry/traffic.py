@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +24,7 @@ PREDICTIONS = (0.0001, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75
 PREDICTION_SAMPLING = 8
 _FEEDBACK = {
     "requests": "Requests that got feedback.",
-    "shown": "Candidates that were shown.",
+    "shown": "Scored candidates that were shown.",
     "predicted": "The sum of what was predicted for them.",
     "observed": "The sum of their outcomes.",
     "value": "What the outcomes were worth.",
@@ -100,7 +100,9 @@ class Traffic:
 
     def observe_outcome(self, outcome: Outcome) -> None:
         if outcome.prediction in self.predictions:
-            terms = 1, len(outcome.predicted), sum(outcome.predicted[:]), sum(outcome.observed[:]), outcome.value
+            predicted = outcome.predicted[:]
+            observed = list(compress(outcome.observed[:], predicted))  # without the candidates that nothing scored
+            terms = 1, len(observed), sum(predicted), sum(observed), outcome.value
             self.feedback[outcome.prediction] += terms
 
     def families(self) -> Iterator[Metric]:

@@ -94,6 +94,7 @@ class _Feedback:
         predicted, observed = self._mean(self._own, kind.PREDICTED), self._mean(self._own, kind.OBSERVED)
         if predicted.value <= 0:
             return None
+        observed = observed.less(self._mean(self._own, kind.UNPREDICTED))
         over = mean_excess(predicted, observed, paired=True, times=1 + limit)
         under = shortfall(predicted, observed, paired=True, times=1 - limit)
         expected = max(predicted.value, observed.value) * observed.samples if observed.cells >= 2 else 0

@@ -27,6 +27,7 @@ _DENOMINATORS = {
     kind.VALUE: kind.OUTCOMES,
     kind.PREDICTED: kind.SHOWN,
     kind.OBSERVED: kind.SHOWN,
+    kind.UNPREDICTED: kind.SHOWN,
     kind.AGREEMENT: kind.ORDERED,
     kind.TOP_OVERLAP: kind.LONG,
     kind.EXPECTED: kind.JOINED,
@@ -47,6 +48,11 @@ class Mean(NamedTuple):
     variance: float
     influence: Floats
     """How far the value moves when each cell is left out. The variance is the sum of their squares."""
+
+    def less(self, part: "Mean") -> "Mean":
+        """Without a part of its sum."""
+        influence = self.influence - part.influence
+        return self._replace(value=self.value - part.value, variance=float(influence @ influence), influence=influence)
 
 
 class Side:

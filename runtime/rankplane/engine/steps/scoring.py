@@ -94,7 +94,7 @@ class PhasedScore(Score):
     def run(self, context: RequestContext, results: Results) -> Ranked:
         ranked = super().run(context, results)
         phases = [results[name] for name in self._narrowing]
-        truncated, sizes = any([each.truncated for each in phases]), [len(each.rows) for each in phases]
+        truncated, sizes = any(each.truncated for each in phases), [len(each.rows) for each in phases]
         return ranked._replace(
             degradation=max(ranked.degradation, Level.TRUNCATED if truncated else Level.FULL),
             reached={key: results[on].positions for key, on in self._apart.items()},
