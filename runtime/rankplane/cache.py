@@ -104,7 +104,10 @@ class Cache:
         return path
 
     def entry(self, kind: str, key: str, build: Callable[[Path], None]) -> Path:
-        """The entry's folder, which nothing may write to. If there is none, `build` fills one while others wait."""
+        """The entry's folder, which nothing may write to. If there is none, `build` fills one while others wait.
+
+        It should `make_room` before it writes much, since a volume that passes its limit gets the pod evicted.
+        """
         if found := self.find(kind, key):
             return found
         path = self._path(kind, key)
@@ -115,7 +118,7 @@ class Cache:
                     partial.mkdir()
                     build(partial)
                     write_checksums(partial)
-                    self._make_room(_bytes(partial))
+                    self.make_room(folder_bytes(partial))
                     _flush(partial)
                     partial.rename(path)
         self._used.add(path)
@@ -158,23 +161,28 @@ class Cache:
                 removed.append(entry)
         return removed
 
-    def _make_room(self, new_bytes: int) -> None:
+    def make_room(self, new_bytes: int) -> None:
+        """Evicts what is not in use, or refuses."""
         if not self.limit_bytes:
             return
         sizes = self._sizes()
+        spare = [entry for entry in sizes if entry not in self._used and not _is_leased(entry)]
         total = sum(sizes.values()) + new_bytes
-        for entry in reversed(sizes):
-            if total > self.limit_bytes and entry not in self._used and _remove(entry):
-                total -= sizes[entry]
+        least = total - sum(sizes[entry] for entry in spare)
+        # A load that cannot fit must not cost the releases that are kept for a rollback.
+        while spare and least <= self.limit_bytes < total:
+            entry = spare.pop()
+            total -= sizes[entry] if _remove(entry) else 0
         if total > self.limit_bytes:
+            needed = least if spare else total
             raise InvalidError(
-                f"the cache would hold {total / 2**20:,.1f} MiB with what is in use, and its limit is "
+                f"the cache would hold {needed / 2**20:,.1f} MiB with what is in use, and its limit is "
                 f"{self.limit_bytes / 2**20:,.1f} MiB. Raise cache.sizeLimit."
             )
 
     def _sizes(self) -> dict[Path, int]:
         """Of every entry, the most recently used first."""
-        return {entry: _bytes(entry) for entry in _newest_first(self.root.glob("v*/*/[!.]*"))}
+        return {entry: folder_bytes(entry) for entry in _newest_first(self.root.glob("v*/*/[!.]*"))}
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -258,7 +266,7 @@ def _is_at(descriptor: int, path: Path) -> bool:
         return False
 
 
-def _bytes(entry: Path) -> int:
+def folder_bytes(entry: Path) -> int:
     files = (stamp(Path(folder, name)) for folder, _, names in os.walk(entry) for name in names)
     return sum(file.size for file in files if file)
 

@@ -78,3 +78,42 @@ async def test_a_release_is_warmed_while_requests_leave_no_idle_time(ranker, bun
         await until(lambda: ranker.report().releases[1].state == "Warm")
     finally:
         busy[0] = False
+
+
+def slow_down(ranker):
+    """Has the model seem as slow as a text model. Gives the sizes of its runs from now on."""
+    (predictor,) = ranker.reconciler.routes.stable.scenes["feed"].resources.predictors.values()
+    predict, sizes = predictor.predict, []
+
+    def slow(started, rows, values):
+        sizes.append(len(rows))
+        outputs, predictor.seconds_a_row = predict(started, rows, values), 0.01
+        return outputs
+
+    predictor.predict, predictor.seconds_a_row = slow, 0.01
+    return sizes
+
+
+async def test_a_slow_model_is_probed_row_by_row_and_holds_up_no_rollback(ranker, bundles, monkeypatch):
+    monkeypatch.setattr("rankplane.serving.drift._REQUEST_SECONDS", 600)
+    sizes, busy = slow_down(ranker), [True]
+    earlier = one_model(bundles, "v1", {"calibration": {"coefficient": 2}})
+    assigned = ranker.reconciler.assignment.wire() | {"epoch": 2, "candidate": trial(earlier, urgent=True)}
+    ranker._executor.workers.submit(lambda: time.sleep(0.001) or busy[0], Tier.MAIN)
+    try:
+        ranker.assign(Assignment(**assigned))
+        await until(lambda: ranker.report().releases[1].state == "Warm")
+    finally:
+        busy[0] = False
+    ranker.assign(Assignment(**assigned | {"epoch": 3, "stable": earlier, "candidate": None}))
+    await until(lambda: ranker.report().stable == earlier.id)
+    sizes.clear()
+    await until(lambda: len(ranker.reconciler.routes.stable.probes[0]._readings) == 4 and sizes)
+    assert set(sizes) == {1}
+
+
+@pytest.mark.parametrize(("seconds", "largest"), [(60, 300), (2.5, 2)])
+async def test_a_slow_model_is_sliced_only_if_it_will_outlast_its_deadline(ranker, seconds, largest):
+    sizes = slow_down(ranker)
+    await ranker._ranking.rank(RankRequest(item_ids=[10] * 300), DirectCall(time.monotonic() + seconds))
+    assert max(sizes) == largest

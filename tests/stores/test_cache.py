@@ -106,3 +106,12 @@ def test_a_cache_that_cannot_be_written_is_named_with_the_way_out(cache):
     cache.root.touch()
     with pytest.raises(UnavailableError, match=rf"Cannot write to the cache at {cache.root}: .* Make that folder"):
         cache.entry("kind", "key", fill)
+
+
+def test_a_load_that_cannot_fit_evicts_nothing(cache):
+    cache.limit_bytes = 35_000
+    kept = sized(cache, "for-a-rollback")
+    cache.prune()
+    with pytest.raises(InvalidError, match=r"Raise cache\.sizeLimit"):
+        cache.make_room(40_000)
+    assert cache.entries("kind") == [kept]

@@ -41,13 +41,14 @@ def fetch_manifest(ref: BundleRef, cache: Cache) -> Manifest:
 
 def fetch_bundle(ref: BundleRef, cache: Cache) -> Fetched:
     seconds = {"download": 0.0, "verify": 0.0}
-    folder = cache.entry(_BUNDLES, ref.sha256, partial(_download_bundle, ref, seconds))
+    folder = cache.entry(_BUNDLES, ref.sha256, partial(_download_bundle, ref, cache, seconds))
     return Fetched(folder, read_manifest(folder), seconds)
 
 
-def _download_bundle(ref: BundleRef, seconds: dict[str, float], folder: Path) -> None:
+def _download_bundle(ref: BundleRef, cache: Cache, seconds: dict[str, float], folder: Path) -> None:
     started = time.monotonic()
     encoded, manifest = _download_manifest(ref)
+    cache.make_room(sum(file.size for file in manifest.files.values()))
     (folder / MANIFEST_FILE).write_bytes(encoded)
     for name, expected in manifest.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -6,12 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rankplane.contract.errors import RequestError
-from rankplane.contract.ranker_pb2 import Integers, Numbers, Texts, Value
+from rankplane.contract.ranker_pb2 import Integers, Numbers, RankRequest, Texts, Value
 
 _LISTS = ("texts", "integers", "numbers")
 _LARGEST_EXACT_FLOAT32 = 1 << 24
 _PLAIN = {str, int, float, list, dict, type(None)}
 _TO_PYTHON = ("tolist", "to_pylist", "to_list", "as_py")
+
+
+def candidate_count(request: RankRequest) -> int:
+    return len(request.item_ids) or len(request.item_keys)
 
 
 def python_value(value: Value) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rankplane.columns import Array
 from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.contract.values import candidate_count
 from rankplane.engine.workers import Tier
 from rankplane.telemetry.answer import Coverage
 
@@ -45,7 +46,7 @@ class RequestContext:
     candidates: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.candidates = len(self.request.item_ids) or len(self.request.item_keys)
+        self.candidates = candidate_count(self.request)
 
 
 class StepTiming(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from rankplane.contract.errors import RequestError
 from rankplane.contract.formula import TIME_IN_CONTEXT
 from rankplane.contract.ranker_pb2 import RankRequest, Value
-from rankplane.contract.values import python_value
+from rankplane.contract.values import candidate_count, python_value
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CANDIDATES = 50_000
@@ -22,7 +22,7 @@ _LISTS = ("texts", "integers", "numbers")
 def check_request(request: RankRequest) -> None:
     if request.item_ids and request.item_keys:
         raise RequestError("item_ids and item_keys are both set. Set the one that matches the item table's key.")
-    count = len(request.item_ids) or len(request.item_keys)
+    count = candidate_count(request)
     check_limit("item_keys" if request.item_keys else "item_ids", count, MAX_CANDIDATES, "candidates")
     if len(request.prerank_scores) not in (0, count):
         raise RequestError(f"prerank_scores has {len(request.prerank_scores)} values for {count} candidates")

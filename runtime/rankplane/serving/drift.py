@@ -1,7 +1,7 @@
 """Scores a few fixed requests again from time to time, to catch damage that no checksum of a file can see."""
 
 import time
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,12 +36,6 @@ class DriftProbe:
         self._readings: list[_Reading] = []
         self._made = 0
 
-    @classmethod
-    async def record(cls, scene: CompiledScene, executor: Executor) -> Self:
-        probe = cls(scene, executor)
-        await probe._fill()
-        return probe
-
     async def has_drifted(self) -> bool:
         kept = []
         for before in self._readings:
@@ -53,11 +47,11 @@ class DriftProbe:
             elif await self._repeats(now):
                 return True
         self._readings = kept
-        await self._fill()
+        await self.record()
         return False
 
-    async def _fill(self) -> None:
-        """Replaces the requests that updates have reached, with items that they have not."""
+    async def record(self) -> None:
+        """Adds the requests that it lacks, with items that no update has reached."""
         for _ in range(_REQUESTS - len(self._readings)):
             trial = await self._executor.call(self._next_trial, Tier.MAIN)
             if (reading := trial and await self._read(trial)) is None:

@@ -104,11 +104,12 @@ class Loader:
         for warning in prepared.warnings:
             log.warning("%s", warning)
         pace = Pace.URGENT if wanted.urgent else Pace.IDLE if self.preparer.has_traffic else Pace.STARTING
-        probes = []
-        for scene in scenes.values():
+        probes = [DriftProbe(scene, self._executor) for scene in scenes.values()]
+        for scene, probe in zip(scenes.values(), probes, strict=True):
             with concerning(f'scene "{scene.name}"'):
                 await warm_up(scene, self._executor, self._recent(scene.name), pace, strict=wanted.attempt is not None)
-                probes.append(await DriftProbe.record(scene, self._executor))
+                if not wanted.urgent:  # A slow model's probe waits for idle time, and a rollback cannot.
+                    await probe.record()
         seconds = {"download": 0.0, "verify": 0.0, **prepared.seconds}
         seconds |= {"load": opened - began - sum(seconds.values()), "warmup": time.monotonic() - opened}
         facts = {use.name: use.bundle.facts for scene in scenes.values() for use in scene.blueprint.uses}

@@ -11,6 +11,7 @@ from rankplane.contract.buckets import experiment_bucket
 from rankplane.contract.errors import RequestError, UnavailableError
 from rankplane.contract.ranker_pb2 import Provenance, RankRequest, RankResponse
 from rankplane.contract.scenes import Scene
+from rankplane.contract.values import candidate_count
 from rankplane.engine.admission.dispatch import Dispatcher
 from rankplane.engine.context import Execution, RequestContext
 from rankplane.engine.executor import Executor
@@ -167,10 +168,7 @@ class Ranking:
 
     def _unserved(self, arrival: _Arrival) -> bytes:
         """The group that has the scene did not answer."""
-        count, provenance = (
-            len(arrival.request.item_ids) or len(arrival.request.item_keys),
-            arrival.provenance(arrival.routes.stable.id),
-        )
+        count, provenance = candidate_count(arrival.request), arrival.provenance(arrival.routes.stable.id)
         reply = default_reply(arrival.scene, count, provenance, top=arrival.request.top)
         answer = Answer(
             provenance.release, provenance.scene, provenance.experiment, arrival.user, count, provenance.degradation

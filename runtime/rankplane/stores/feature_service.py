@@ -8,7 +8,7 @@ import grpc
 from rankplane.contract.errors import UnavailableError
 from rankplane.contract.features_pb2 import FeaturesRequest, FeaturesResponse
 from rankplane.contract.ranker_pb2 import RankRequest
-from rankplane.contract.values import python_values
+from rankplane.contract.values import candidate_count, python_values
 
 MAX_ANSWER_BYTES = 16 << 20
 _GET = "/rankplane.v1.Features/Get"
@@ -37,7 +37,7 @@ class FeatureService:
             raise UnavailableError(f"{self._target} gave {error.code().name}: {error.details()}") from None
         if response is None:
             raise UnavailableError(f"{self._target} answered with something other than a FeaturesResponse.")
-        candidates = len(request.item_ids) or len(request.item_keys)
+        candidates = candidate_count(request)
         candidate_fields = python_values(response.candidate_fields)
         for name, values in candidate_fields.items():
             if not isinstance(values, list) or len(values) != candidates:

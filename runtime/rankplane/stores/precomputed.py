@@ -30,7 +30,11 @@ _SHAPES_BY_NAME = TypeAdapter(dict[str, _Shape])
 
 
 def precompute(table: MappedTable, derivation: Derivation, cache: Cache) -> Path:
-    return cache.entry(_KIND, _key(table, derivation), lambda folder: _write(table, derivation, folder))
+    def build(folder: Path) -> None:
+        cache.make_room(precomputed_bytes(table, derivation))
+        _write(table, derivation, folder)
+
+    return cache.entry(_KIND, _key(table, derivation), build)
 
 
 def find_precomputed(table: MappedTable, derivation: Derivation, cache: Cache) -> Path | None:

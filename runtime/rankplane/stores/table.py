@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rankplane.cache import Cache, Lease
+from rankplane.cache import Cache, Lease, folder_bytes
 from rankplane.columns import Array
 from rankplane.contract.base import Model
 from rankplane.contract.errors import InvalidError, UnavailableError, suggestion
@@ -55,7 +55,7 @@ def find_table(table: Table, cache: Cache, content: str = "") -> Path | None:
     Without `content` it is the copy of what is stored or, when that cannot be listed, the last copy of the same spec.
     """
     if table == NO_ITEMS:
-        return cache.entry(_KIND, table.source, _write_stand_in)
+        return cache.entry(_KIND, table.source, lambda folder: _write_stand_in(folder, cache))
     copies = [entry for entry in cache.entries(_KIND) if entry.name.startswith(table.source)]
     if content:
         copies = [entry for entry in copies if _content(entry) == content]
@@ -72,10 +72,11 @@ def prepare_table(table: Table, cache: Cache, content: str = "", or_stored: bool
     files = table_files(table.uri)
 
     def build(folder: Path) -> None:
+        cache.make_room(sum(file.size for file in files))
         try:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 source = ParquetSource(table.uri, files, Path(scratch))
-                _convert(source, table.key, folder, listing_of(files), content_of(source.local_files))
+                _convert(source, table.key, folder, listing_of(files), content_of(source.local_files), cache)
         except InvalidError:
             _require_unchanged(table, files)
             raise
@@ -90,13 +91,14 @@ def prepare_table(table: Table, cache: Cache, content: str = "", or_stored: bool
     return path
 
 
-def _write_stand_in(folder: Path) -> None:
+def _write_stand_in(folder: Path, cache: Cache) -> None:
     import pyarrow.parquet as pq
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         file = f"{scratch}/none.parquet"
         pq.write_table(pa.table({NO_ITEMS.key: [0]}), file)
-        _convert(ParquetSource(NO_ITEMS.uri, table_files(file), Path(scratch)), NO_ITEMS.key, folder, "", "none")
+        source = ParquetSource(NO_ITEMS.uri, table_files(file), Path(scratch))
+        _convert(source, NO_ITEMS.key, folder, "", "none", cache)
 
 
 def _require_unchanged(table: Table, files: Sequence[File]) -> None:
@@ -218,7 +220,7 @@ def check_key_type(source: ParquetSource, key: str) -> None:
         raise InvalidError(f'{source.name}: the key "{key}" holds {kind} values. Write it as integers or strings.')
 
 
-def _convert(source: ParquetSource, key: str, folder: Path, listing: str, content: str) -> None:
+def _convert(source: ParquetSource, key: str, folder: Path, listing: str, content: str, cache: Cache) -> None:
     check_key_type(source, key)
     schema = source.schema
     if not source.rows:
@@ -226,6 +228,8 @@ def _convert(source: ParquetSource, key: str, folder: Path, listing: str, conten
     writers = [ColumnWriter(folder / str(number), field.type) for number, field in enumerate(schema)]
     nulls = dict.fromkeys(schema.names, 0)
     for batch in source.batches():
+        if cache.limit_bytes:  # Parquet does not say how large a table is once unpacked.
+            cache.make_room(folder_bytes(folder) + batch.nbytes)
         for name, writer, column in zip(nulls, writers, batch.columns, strict=True):
             writer.append(column)
             nulls[name] += pc.is_null(column, nan_is_null=True).true_count

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from rankplane.bundles.fetch import fetch_bundle, fetch_manifest
-from rankplane.cache import Cache
+from rankplane.cache import Cache, folder_bytes
 from rankplane.columns import Derivation
 from rankplane.compiler.features.file import FILE_NAME, read_features
 from rankplane.compiler.features.ids import narrowing_warnings
@@ -173,6 +173,7 @@ def _prepare_model(use: ModelUse, trials: Trials, cache: Cache) -> Path:
     def build(folder: Path) -> None:
         from rankplane.compiler.models.prepare import prepare_model  # imports onnx, which a warm cache can do without
 
+        cache.make_room(folder_bytes(use.bundle.folder))
         prepare_model(use.bundle.folder, use.plan.layout, trials.samples(use), folder)
 
     return cache.entry("models", digest([use.bundle.sha256, repr(use.plan.layout), _TOOLS]), build)

@@ -14,7 +14,7 @@ from rankplane.contract.errors import RequestError, concerning
 from rankplane.contract.formula import TIME_IN_CONTEXT
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.sources import NO_ITEMS
-from rankplane.contract.values import python_values, wire_value
+from rankplane.contract.values import candidate_count, python_values, wire_value
 from rankplane.engine.predictor import Predictor
 from rankplane.engine.request import check_request, request_values
 from rankplane.engine.steps.keys import KeyTemplate
@@ -115,7 +115,7 @@ class Trials:
 
     def _rows(self, request: RankRequest) -> Array:
         if self._blueprint.scores_any_id:
-            return np.zeros(len(request.item_ids) or len(request.item_keys), np.int64)
+            return np.zeros(candidate_count(request), np.int64)
         keys = request.item_keys[:] if self._items.table.has_text_keys else request.item_ids[:]
         return self._items.find(keys) if keys else np.empty(0, np.int64)
 
@@ -123,7 +123,7 @@ class Trials:
         request = RankRequest()
         request.CopyFrom(given)
         request.scene = self._blueprint.scene.name
-        stand_ins = self._examples(len(request.item_ids) or len(request.item_keys), seed)
+        stand_ins = self._examples(candidate_count(request), seed)
         for source, sent in (("request", request.context), ("candidate", request.candidate_fields)):
             for name, value in stand_ins.pop(source, {}).items():
                 if name not in sent and (source, name) != ("request", "user_id"):

@@ -9,6 +9,7 @@ import pyarrow as pa
 from rankplane.columns import Array
 from rankplane.contract.errors import RequestError
 from rankplane.contract.ranker_pb2 import RankRequest, Value
+from rankplane.contract.values import candidate_count
 from rankplane.engine.context import Level, RequestContext
 from rankplane.engine.request import request_values
 from rankplane.engine.schedule import ComputeStep, Results
@@ -72,7 +73,7 @@ class TakeCandidates(FindCandidates):
         self._find = lambda keys: np.asarray(keys)
 
     def _keys(self, request: RankRequest) -> Any:
-        return np.zeros(len(request.item_ids) or len(request.item_keys), np.int64)
+        return np.zeros(candidate_count(request), np.int64)
 
 
 class SourceReader:

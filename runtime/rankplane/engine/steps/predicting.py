@@ -80,6 +80,7 @@ class Predicted(NamedTuple):
 
 class _Progress(NamedTuple):
     begun: Begun
+    columns: CandidateValues
     outputs: Array
     rows_done: int
 
@@ -173,25 +174,23 @@ class ModelCandidates(ComputeStep):
         seconds = predictor.seconds_a_row * count
         shards = min(self._workers.idle + 1, int(seconds / _SHARD_SECONDS), count)
         # Work that will outlast its deadline is sliced too, so that it ends there.
-        is_sliced = context.tier > Tier.MAIN or (
-            seconds > _LONGEST_SLICE_SECONDS and seconds > shards * (context.deadline - time.monotonic())
-        )
+        is_late = seconds > _LONGEST_SLICE_SECONDS and seconds > shards * (context.deadline - time.monotonic())
+        is_sliced = context.tier > Tier.MAIN or context.offline or is_late
         if not predictor.model.row_wise or (shards <= 1 and count <= _MOST_ROWS and not is_sliced):
             return self._predicted(context, results, begun, predictor.predict(begun.started, rows, columns))
         outputs = np.empty((len(begun.model.outputs), count), np.float32)
         if is_sliced:
-            return self._next_slice(context, results, _Progress(begun, outputs, 0))
+            return self._next_slice(context, results, _Progress(begun, columns, outputs, 0))
         fill, shards = partial(_fill, begun, rows, columns, outputs), max(shards, 1)
         bounds = itertools.pairwise(count * shard // shards for shard in range(shards + 1))
         helped = self._workers.share([partial(_in_batches, fill, *each) for each in bounds])
         return self._predicted(context, results, begun, list(outputs), helped)
 
     def _next_slice(self, context: RequestContext, results: Results, progress: _Progress) -> Predicted | Unfinished:
-        (begun, outputs, start), rows = progress, results[self._request.on].rows
-        cost = begun.model.predictor.seconds_a_row
-        size = max(_SLICE_SECONDS / cost, min(_FEWEST_ROWS, _LONGEST_SLICE_SECONDS / cost), 1) if cost else _FEWEST_ROWS
-        stop = min(start + int(size), len(rows))
-        _fill(begun, rows, begun.model.reader.columns(results), outputs, start, stop)
+        (begun, columns, outputs, start), rows = progress, results[self._request.on].rows
+        # Rounding and padding depend on a row's neighbours, so a request that must repeat exactly gives it none.
+        stop = min(start + (1 if context.offline else _slice_rows(begun.model.predictor.seconds_a_row)), len(rows))
+        _fill(begun, rows, columns, outputs, start, stop)
         if stop < len(rows):
             return Unfinished(progress._replace(rows_done=stop))
         return self._predicted(context, results, begun, list(outputs))
@@ -219,6 +218,12 @@ class UserEmbedding(ComputeStep):
 
     def run(self, context: RequestContext, results: Results) -> Array:
         return self._predictor.embedding(self._reader.values(context, results))
+
+
+def _slice_rows(seconds_a_row: float) -> int:
+    if not seconds_a_row:
+        return _FEWEST_ROWS
+    return int(max(_SLICE_SECONDS / seconds_a_row, min(_FEWEST_ROWS, _LONGEST_SLICE_SECONDS / seconds_a_row), 1))
 
 
 def _fill(begun: Begun, rows: Array, columns: CandidateValues, outputs: Array, start: int, stop: int) -> None:
