@@ -1,4 +1,4 @@
-"""A ranker in this process, whose memory the test can damage behind the back of its cache."""
+"""A ranker in this process, whose memory the test can damage and whose model it can have seem slow."""
 
 import asyncio
 import time
@@ -117,3 +117,12 @@ async def test_a_slow_model_is_sliced_only_if_it_will_outlast_its_deadline(ranke
     sizes = slow_down(ranker)
     await ranker._ranking.rank(RankRequest(item_ids=[10] * 300), DirectCall(time.monotonic() + seconds))
     assert max(sizes) == largest
+
+
+async def test_one_core_runs_a_request_on_the_loop_in_one_piece(ranker, monkeypatch):
+    monkeypatch.setattr("rankplane.engine.admission.dispatch._INLINE_SECONDS", 60)
+    sizes = slow_down(ranker)
+    for _ in range(20):
+        await ranker._ranking.rank(RankRequest(item_ids=[10] * 100), DirectCall())
+        await asyncio.sleep(0.005)
+    assert ranker._executor.workers.count == 1 and set(sizes) - {1} == {100}

@@ -62,28 +62,20 @@ def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float, pr
     usable = finite if 0 in finite.tobytes() else slice(None)
     scored = finite.nonzero()[0] if ranked.positions is None else ranked.positions[usable]
 
-    def spread(column: Array, filler: float) -> Array:
-        whole = np.zeros(count, np.float32)
-        if filler:
-            whole.fill(filler)
-        whole[scored] = column[usable]
-        return whole
-
-    def of_scored(column: Array, positions: Array | None) -> Array:
-        if positions is not None:
-            column, made = np.zeros(count, np.float32), column
-            column[positions] = made
-        whole = np.zeros(count, np.float32)
-        whole[scored] = column[scored]
+    def spread(values: Array, positions: Array | None, filler: float = 0) -> Array:
+        if positions is None:
+            return values
+        whole = np.full(count, filler, np.float32) if filler else np.zeros(count, np.float32)
+        whole[positions] = values
         return whole
 
     predictions = {
-        key: of_scored(column, ranked.reached[key]) if key in ranked.reached else spread(column, 0)
+        key: spread(spread(column, ranked.reached[key])[scored] if key in ranked.reached else column[usable], scored)
         for key, column in ranked.predictions.items()
     }
     is_scored = np.zeros(count, bool)
     is_scored[scored] = True
-    return _encoded(spread(ranked.scores, default), predictions, provenance) + _defaulted(~is_scored)
+    return _encoded(spread(ranked.scores[usable], scored, default), predictions, provenance) + _defaulted(~is_scored)
 
 
 def _defaulted(mask: Array) -> bytes:

@@ -172,7 +172,8 @@ class ModelCandidates(ComputeStep):
         predictor, columns, count = begun.model.predictor, begun.model.reader.columns(results), len(rows)
         assert predictor.model
         seconds = predictor.seconds_a_row * count
-        shards = min(self._workers.idle + 1, int(seconds / _SHARD_SECONDS), count)
+        # On the loop every worker is idle, and one of them has this same core.
+        shards = min(self._workers.idle + 1, self._workers.count, int(seconds / _SHARD_SECONDS), count)
         # Work that will outlast its deadline is sliced too, so that it ends there.
         is_late = seconds > _LONGEST_SLICE_SECONDS and seconds > shards * (context.deadline - time.monotonic())
         is_sliced = context.tier > Tier.MAIN or context.offline or is_late

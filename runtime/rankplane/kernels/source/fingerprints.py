@@ -35,13 +35,40 @@ def premix(instruction: Instruction) -> None:
 
 
 @compiled
+def _join_one(joined: Any, one: int, many: Any) -> None:
+    for i in range(len(joined)):
+        joined[i] = _scrambled(one ^ many[i])
+
+
+@compiled
+def _join_list(instruction: Instruction, listed: Any, singles: Any) -> None:
+    """A list that all rows share, with each row's single value."""
+    width = len(listed)
+    pairs = new_lists(instruction, instruction.rows * width, False)
+    for row in range(instruction.rows):
+        for i in range(width):
+            pairs.words[np.uint64(row * width + i)] = listed[i] ^ singles[row]
+        pairs.offsets[np.uint64(row + 1)] = (row + 1) * width
+    for i in range(len(pairs.words)):
+        pairs.words[i] = _scrambled(pairs.words[i])
+
+
+@compiled
 def join(instruction: Instruction) -> None:
     """Joins each fingerprint on the left to each premixed one on the right. The constant is the most pairs a row."""
     left, right, limit = read(instruction, 0), read(instruction, 1), instruction.constants[0]
     if len(left.offsets) == 0 and len(right.offsets) == 0:
-        joined, left_step, right_step = new_values(instruction, False).words, left.rows > 1, right.rows > 1
-        for i in range(len(joined)):
-            joined[i] = _scrambled(left.words[i if left_step else 0] ^ right.words[i if right_step else 0])
+        joined = new_values(instruction, False).words
+        if left.rows == right.rows:
+            for i in range(len(joined)):
+                joined[i] = _scrambled(left.words[i] ^ right.words[i])
+        else:
+            one, many = (left, right) if left.rows == 1 else (right, left)
+            _join_one(joined, one.words[0], many.words)
+        return
+    shared, singles = (left, right) if len(left.offsets) else (right, left)
+    if shared.rows == 1 and len(singles.offsets) == 0 and singles.rows == instruction.rows:
+        _join_list(instruction, shared.words[: min(shared.offsets[1], limit)], singles.words)
         return
     count = 0
     for row in range(instruction.rows):

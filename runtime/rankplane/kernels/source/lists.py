@@ -47,9 +47,9 @@ def pad(instruction: Instruction) -> None:
     for row in range(instruction.rows):
         start, stop = span(given, row)
         for i in range(length):
-            own = start + i < stop
-            padded.words[row * length + i] = _word_as(given.words[start + i], given.is_float, is_float) if own else word
-        padded.offsets[row + 1] = (row + 1) * length
+            at, own = np.uint64(row * length + i), np.uint64(start + i)
+            padded.words[at] = _word_as(given.words[own], given.is_float, is_float) if start + i < stop else word
+        padded.offsets[np.uint64(row + 1)] = (row + 1) * length
 
 
 @compiled

@@ -88,11 +88,16 @@ def store(instruction: Instruction, call: int) -> None:
     require(size == 8 or size == (4 if wants_floats else 1))
     require(first + width <= columns and len(flags) == instruction.rows * columns * size)
     require(len(given.words) == given.rows * width)
+    if size == 8 and not (wants_floats or given.is_float):  # Ids, which are most of what is stored.
+        for column in range(width):
+            for row in range(instruction.rows):
+                words[np.uint64(row * columns + first + column)] = given.words[np.uint64(row * step + column)]
+        return
     for column in range(width):
         for row in range(instruction.rows):
             at, own = np.uint64(row * columns + first + column), np.uint64(row * step + column)
             if size == 8 and not wants_floats:
-                words[at] = truncated(given.floats[own]) if given.is_float else given.words[own]
+                words[at] = truncated(given.floats[own])
             elif size == 8:
                 doubles[at] = given.floats[own] if given.is_float else np.float64(given.words[own])
             elif wants_floats:
