@@ -17,6 +17,7 @@ from benchmarks.installs import ROOT
 from benchmarks.results import NotRunError, Results, Section
 from benchmarks.sections import (
     cost,
+    earlier,
     latency,
     loading,
     outage,
@@ -56,6 +57,7 @@ _OTHERS: list[Callable[[Bench], None]] = [
     overload.overload,
     overload.lasting,
     overload.experiment,
+    earlier.earlier,
     quality.quality,
     towers.towers,
 ]

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from benchmarks import machine, variants
 from benchmarks.ads104.generate import ITEMS, REQUESTS
 from benchmarks.clients import Server, rank_cost
-from benchmarks.installs import CURRENT, kept_bundle
+from benchmarks.installs import CURRENT, Install, kept_bundle
 from benchmarks.pods import Pod, run_pod
 from benchmarks.results import Figure, Section
 from benchmarks.workload import Workload
@@ -143,11 +143,12 @@ class Bench:
         items: Items | None = None,
         cpus: Sequence[int] = (machine.SERVER_CPU,),
         cache: Path | None = None,
+        install: Install = CURRENT,
         **more: Any,
     ) -> Iterator[Pod]:
         """Ready."""
         items = items or self.items()
-        with run_pod(self.folder(), cache or self.cache, cpus) as pod:
+        with run_pod(self.folder(), cache or self.cache, cpus, install=install) as pod:
             pod.serve(items=items, stable=release, **more)
             yield pod
 

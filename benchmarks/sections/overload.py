@@ -18,13 +18,14 @@ from rankplane_cli.load.summary import LEVELS, Summary, summarise
 
 CANDIDATES, TRUNCATE_TO = 1000, 250
 _LOADS = (0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0)
-_REQUESTS = 500
-_QUOTA = {"maxConcurrent": 2, "cpuPercent": 25}
+REQUESTS = 500
+PLAN: dict[str, Any] = {"name": "heavy", "scene": "search", "buckets": {"from": 0, "to": 99}, "active": True}
+QUOTA = {"maxConcurrent": 2, "cpuPercent": 25}
 
 
 def overload(bench: Bench) -> None:
     """Overload"""
-    requests, seconds = bench.workload.requests(CANDIDATES, _REQUESTS), bench.sizes.round_seconds
+    requests, seconds = bench.workload.requests(CANDIDATES, REQUESTS), bench.sizes.round_seconds
     with _ranker(bench, requests) as (pod, capacity):
         bench.record("Capacity at full quality", capacity, "a second")
         sweep: dict[float, list[Summary]] = {load: [] for load in _LOADS}
@@ -39,14 +40,14 @@ def overload(bench: Bench) -> None:
         bench.section.curve.append(point | shares)
     bench.record("50%: undegraded", 100 * share(sweep[0.5]), "%", at_least=99.5)
     bench.record("200%: RPC errors", sum(each.requests - each.answered for each in sweep[2]), at_most=0)
-    bench.record("200%: ranked by a model", _ranked_percent(sweep[2]), "%", at_least=95)
+    bench.record("200%: ranked by a model", ranked_percent(sweep[2]), "%", at_least=95)
     p99 = median_ms(sweep[2], "p99")
     bench.record("200%: p99", p99 / DEADLINE_MS, "× deadline", at_most=1.2, note=f"{p99:.1f} ms")
 
 
 def lasting(bench: Bench) -> None:
     """Four times the capacity, for minutes"""
-    requests = bench.workload.requests(CANDIDATES, _REQUESTS)
+    requests = bench.workload.requests(CANDIDATES, REQUESTS)
     with _ranker(bench, requests) as (pod, capacity):
         _overwhelm(bench, pod, requests, capacity)
         bench.record("The most that the loop can shed", _shedding_rate(bench, pod, requests), "a second")
@@ -54,17 +55,16 @@ def lasting(bench: Bench) -> None:
 
 def experiment(bench: Bench) -> None:
     """A costly experiment at 50% load"""
-    requests, seconds = bench.workload.requests(CANDIDATES, _REQUESTS), 3 * bench.sizes.round_seconds
+    requests, seconds = bench.workload.requests(CANDIDATES, REQUESTS), 3 * bench.sizes.round_seconds
     heavy = bench.bundle("heavy", bench.workload.model(variants.heavy))
-    plan: dict[str, Any] = {"name": "heavy", "scene": "search", "buckets": {"from": 0, "to": 99}, "active": True}
     inside_requests = [request for request in requests if experiment_bucket(request.user_id) < 100]
     alone, beside, inside = [], [], []
     with _ranker(bench, requests) as (pod, capacity):
         # It has no deadline of its own, or it might never run at all and so could disturb nobody.
-        plan["variants"] = {_release(bench).id: bench.release(heavy, _light(bench))}
+        plan = PLAN | {"variants": {_release(bench).id: bench.release(heavy, _light(bench))}}
         pod.serve(experiments=[plan])
         heavy_cost = rank_cost(pod, inside_requests, bench.sizes.round_seconds)
-        plan["quota"] = _QUOTA
+        plan["quota"] = QUOTA
         for seed in range(bench.sizes.rounds):
             pod.assign(experiments=[plan | {"active": False}])
             alone.append(bench.offer(pod, requests, capacity / 2, seconds, seed=seed))
@@ -77,7 +77,7 @@ def experiment(bench: Bench) -> None:
     p99, p99_alone = median_ms(beside, "p99"), median_ms(alone, "p99")
     note = f"{p99:.1f} ms against {p99_alone:.1f} ms"
     bench.record_latency("Control: p99", p99 / p99_alone, "× alone", min(share(beside), share(alone)), note, at_most=2)
-    note = f"with a quota of {_QUOTA['cpuPercent']}% of the core"
+    note = f"with a quota of {QUOTA['cpuPercent']}% of the core"
     bench.record("The experiment: undegraded", 100 * summarise(inside).degradation["none"], "%", note=note)
 
 
@@ -97,7 +97,7 @@ def _overwhelm(bench: Bench, pod: Pod, requests: Sequence[RankRequest], capacity
     note = f"{during.rate:.0f} a second for {bench.sizes.overload_seconds:.0f} s"
     unexpected = {code: count for code, count in during.errors.items() if code != "RESOURCE_EXHAUSTED"}
     bench.record("400%: errors other than RESOURCE_EXHAUSTED", sum(unexpected.values()), at_most=0, note=note)
-    bench.record("400%: ranked by a model", _ranked_percent([during]), "%")
+    bench.record("400%: ranked by a model", ranked_percent([during]), "%")
     bench.record("400%: polls that found it unready", polls.count(False), at_most=0, note=f"of {len(polls)}")
     early, late = growth(memory)
     bench.record("400%: memory at the end", late / early, "×", at_most=1.05, note=f"{(late - early) / MIB:+.0f} MiB")
@@ -131,5 +131,5 @@ def _ranker(bench: Bench, requests: Sequence[RankRequest]) -> Iterator[tuple[Pod
         yield pod, capacity
 
 
-def _ranked_percent(rounds: Sequence[Summary]) -> float:
+def ranked_percent(rounds: Sequence[Summary]) -> float:
     return 100 * sum(share(rounds, level) for level in LEVELS if level != "defaultScores")

@@ -6,7 +6,7 @@ from benchmarks import machine
 from benchmarks.bench import DEADLINE_MS, Bench, between, pause
 from benchmarks.clients import rank
 from benchmarks.service import Service
-from rankplane_cli.load.summary import summarise
+from rankplane_cli.load.summary import Summary, summarise
 
 _OFFERED_IN_CAPACITIES, _SATURATED = 1.6, 0.95
 _PATIENCE_SECONDS = 60
@@ -50,14 +50,20 @@ def mixed(bench: Bench) -> None:
         with bench.load(pod, small, rate, deadline=_SMALL_DEADLINE_MS / 1000) as small_load:
             time.sleep(1)
             began = time.monotonic()
-            of_huge = bench.offer(
-                pod, huge, 1 / _HUGE_EVERY_SECONDS, seconds, even=True, deadline=_HUGE_DEADLINE_SECONDS
-            )
-    of_small = summarise([call for call in small_load.calls if call.due >= began])
-    lost = of_small.degradation["defaultScores"] + sum(of_small.errors.values()) / of_small.requests
+            how = {"seconds": seconds, "even": True, "deadline": _HUGE_DEADLINE_SECONDS}
+            with bench.load(pod, huge, 1 / _HUGE_EVERY_SECONDS, **how) as huge_load:
+                large = huge_load.wait()
+    calls = [call for call in small_load.calls if call.due >= began]
+    beside = [call for call in calls if any(0 <= call.due - each.due < each.latency for each in large)]
+    of_small, of_huge = summarise(calls), summarise(large)
     name = f"Default scores or errors beside {len(huge[0].item_ids):,} candidates every {_HUGE_EVERY_SECONDS} s"
     note = (
-        f"of {of_small.requests:,} requests with {_SMALL_DEADLINE_MS} ms deadlines; "
+        f"of {of_small.requests:,} requests with {_SMALL_DEADLINE_MS} ms deadlines, and "
+        f"{_lost(summarise(beside)):.2%} of the {len(beside):,} that met a huge one; "
         f"{of_huge.degradation['none']:.0%} of the {of_huge.requests} huge ones undegraded"
     )
-    bench.record(name, 100 * lost, "%", at_most=0.5, note=note, headline=True)
+    bench.record(name, 100 * _lost(of_small), "%", at_most=0.5, note=note, headline=True)
+
+
+def _lost(summary: Summary) -> float:
+    return summary.degradation["defaultScores"] + sum(summary.errors.values()) / summary.requests
