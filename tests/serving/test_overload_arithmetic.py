@@ -12,7 +12,14 @@ COSTS = (0.1, 0.02, 0.01)
 def test_the_ladder_climbs_in_steps_and_comes_down_late():
     ladder = Ladder()
     pressures = [0.5, 0.65, 0.5, 0.3, 0.8, 0.5, 0.95, 0.6, 0.45, 0.3, 0.1]
-    assert [ladder.update(pressure, COSTS) for pressure in pressures] == [0, 1, 1, 1, 2, 2, NEWEST_FIRST, 3, 2, 1, 0]
+    rungs = [ladder.update(pressure, COSTS, now) for now, pressure in enumerate(pressures)]
+    assert rungs == [0, 1, 1, 1, 2, 2, NEWEST_FIRST, 3, 2, 1, 0]
+
+
+def test_the_ladder_stays_light_for_a_while_after_requests_were_lost():
+    ladder = Ladder()
+    moments = [(0, 0.95), (0.1, 0.1), (0.4, 0.1), (0.6, 0.1)]
+    assert [ladder.update(pressure, COSTS, now) for now, pressure in moments] == [NEWEST_FIRST, 2, 2, 0]
 
 
 def test_the_limit_falls_under_lasting_overload_and_recovers():

@@ -35,8 +35,9 @@ def default_reply(
 ) -> bytes:
     provenance.degradation = Level.DEFAULT.value  # type: ignore[assignment]
     zeros = dict.fromkeys(predictions, np.zeros(candidates, np.float32))
-    defaulted = RankResponse(defaulted=range(candidates), order=range(min(top, candidates))).SerializeToString()
-    return _encoded(np.full(candidates, scene.default_score, np.float32), zeros, provenance) + defaulted
+    order = RankResponse(order=range(min(top, candidates))).SerializeToString() if top else b""
+    scores = np.full(candidates, scene.default_score, np.float32)
+    return _encoded(scores, zeros, provenance) + _defaulted(np.ones(candidates, bool)) + order
 
 
 def reply_of(execution: Execution, scene: CompiledScene, provenance: Provenance) -> bytes:

@@ -82,7 +82,7 @@ class Lane:
             self.ladder.rung = 0  # Nobody waits behind it, so it may have all the time that it has left.
             return 0
         shares = [costs.estimate(level, oldest.candidates, now) / patience for level in _RANKED_LEVELS]
-        return self.ladder.update(pressure, shares)
+        return self.ladder.update(pressure, shares, now)
 
     def _remove(self, context: RequestContext) -> tuple[Job, Costs]:
         self._candidates -= context.candidates
