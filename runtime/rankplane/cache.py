@@ -22,7 +22,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rankplane.checksums import damaged_file, stamp, stamps, write_checksums
+from rankplane.checksums import damaged_file, remember_verified, stamp, stamps, write_checksums
 from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.pod import CACHE_LIMIT_VARIABLE
 
@@ -121,6 +121,7 @@ class Cache:
                     self.make_room(folder_bytes(partial))
                     _flush(partial)
                     partial.rename(path)
+                    remember_verified({path: stamps(path)})
         self._used.add(path)
         return path
 

@@ -1,6 +1,7 @@
 """Checksums of a cache entry's files. They catch damage, and are no defence against someone who can write there."""
 
 import json
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -44,10 +45,18 @@ def damaged_file(folder: Path) -> Path | None:
                 return path
     except (OSError, ValueError, TypeError, AttributeError):
         return path
+    remember_verified({folder: before})
+    return None
+
+
+def verified() -> Mapping[Path, Stamps]:
+    return _verified
+
+
+def remember_verified(entries: Mapping[Path, Stamps]) -> None:
     if len(_verified) > _MOST_REMEMBERED:
         forget_verified()
-    _verified[folder] = before
-    return None
+    _verified.update(entries)
 
 
 def forget_verified() -> None:

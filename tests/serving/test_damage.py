@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,6 +85,12 @@ def test_random_damage_between_restarts_always_ends_in_exact_scores(pod, exact):
     for _ in range(RESTARTS):
         restart(pod, harm_some)
         assert pod.rank(REQUEST).scores == exact
+
+
+def test_a_restart_on_a_sound_cache_starts_no_child(pod, exact):
+    restart(pod, lambda: None)
+    minor_faults_of_children = Path(f"/proc/{pod.process.pid}/stat").read_text().rpartition(")")[2].split()[8]
+    assert int(minor_faults_of_children) < 2000 and pod.rank(REQUEST).scores == exact
 
 
 def test_all_that_it_serves_from_is_leased_and_so_watched_and_never_pruned(pod, exact):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from rankplane.checksums import remember_verified, verified
 from rankplane.contract.errors import InvalidError, RankplaneError
 from rankplane.pod import machine
 
@@ -43,7 +44,9 @@ async def run_in_child(function: Callable[..., T], *arguments: Any, memory_bytes
     if code := child.returncode:
         cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         raise InvalidError(f"the process that prepares it and gives it a trial run died of {cause}. See the pod's log.")
-    result: T | RankplaneError = pickle.loads(output)
+    result: T | RankplaneError
+    result, entries = pickle.loads(output)
+    remember_verified(entries)  # or this process would read gigabytes that the child has just read
     if isinstance(result, RankplaneError):
         raise result
     return result
@@ -58,7 +61,7 @@ def _main() -> None:
             result = function(*arguments)
         except RankplaneError as error:
             result = error
-        pickle.dump(result, answer)
+        pickle.dump((result, verified()), answer)
     os._exit(0)
 
 

@@ -12,7 +12,15 @@ from typing import Any
 from rankplane.checksums import forget_verified
 from rankplane.compiler.features.plan import FeaturePlan
 from rankplane.compiler.scenes.blueprint import Blueprint, Bundle, ModelUse
-from rankplane.compiler.scenes.prepare import Job, Prepared, bundle_names, check_versions, prepare_release, used_stores
+from rankplane.compiler.scenes.prepare import (
+    Job,
+    Prepared,
+    bundle_names,
+    check_versions,
+    find_release,
+    prepare_release,
+    used_stores,
+)
 from rankplane.compiler.scenes.scene import CompiledScene, Resources
 from rankplane.contract.errors import concerning
 from rankplane.contract.pod import PodSettings
@@ -98,7 +106,9 @@ class Loader:
             if scenes is None:
                 # The child leaves out what is open, so that must stay open even if its release fails meanwhile.
                 predictors = dict(snapshot.predictors)
-                prepared = await self.preparer.in_child(prepare_release, self._job(wanted, snapshot, predictors))
+                job = self._job(wanted, snapshot, predictors)
+                found = None if self.preparer.has_traffic else await self.preparer.in_thread(find_release, job)
+                prepared = found or await self.preparer.in_child(prepare_release, job)
                 scenes = await self.preparer.in_thread(self._open, wanted, snapshot, prepared)
             opened = time.monotonic()
         for warning in prepared.warnings:

@@ -63,8 +63,31 @@ class Prepared:
     seconds: Counter[str] = field(default_factory=Counter)
 
 
+class _NotCachedError(Exception):
+    pass
+
+
+class _CachedOnly(Cache):
+    def find(self, kind: str, key: str) -> Path:
+        if found := super().find(kind, key):
+            return found
+        raise _NotCachedError
+
+
+def find_release(job: Job) -> Prepared | None:
+    """None unless all the slow and risky work has been done before, so it needs no child."""
+    try:
+        return _prepare(job, _CachedOnly(job.cache))
+    except _NotCachedError:
+        return None
+
+
 def prepare_release(job: Job) -> Prepared:
-    cache, prepared = Cache(job.cache), Prepared()
+    return _prepare(job, Cache(job.cache))
+
+
+def _prepare(job: Job, cache: Cache) -> Prepared:
+    prepared = Prepared()
     free_bytes = job.free_bytes - _check_before_download(job, cache)
     for name in bundle_names(job.scenes):
         ref = job.release.bundles[name]
