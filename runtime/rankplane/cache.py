@@ -177,7 +177,7 @@ class Cache:
         if total > self.limit_bytes:
             needed = least if spare else total
             raise InvalidError(
-                f"the cache would hold {needed / 2**20:,.1f} MiB with what is in use, and its limit is "
+                f"the cache would hold at least {needed / 2**20:,.1f} MiB with what is in use, and its limit is "
                 f"{self.limit_bytes / 2**20:,.1f} MiB. Raise cache.sizeLimit."
             )
 

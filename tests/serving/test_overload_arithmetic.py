@@ -16,10 +16,11 @@ def test_the_ladder_climbs_in_steps_and_comes_down_late():
     assert rungs == [0, 1, 1, 1, 2, 2, NEWEST_FIRST, 3, 2, 1, 0]
 
 
-def test_the_ladder_stays_light_for_a_while_after_requests_were_lost():
+def test_the_ladder_stays_light_for_a_while_after_repeated_losses_but_not_after_one_stall():
     ladder = Ladder()
-    moments = [(0, 0.95), (0.1, 0.1), (0.4, 0.1), (0.6, 0.1)]
-    assert [ladder.update(pressure, COSTS, now) for now, pressure in moments] == [NEWEST_FIRST, 2, 2, 0]
+    pressures = [0.95, 0.95, 0.1, 0.95, 0.1, 0.1, 0.1, 0.1]
+    rungs = [ladder.update(pressure, COSTS, tick * 0.15) for tick, pressure in enumerate(pressures)]
+    assert rungs == [NEWEST_FIRST, NEWEST_FIRST, 0, NEWEST_FIRST, 2, 2, 2, 0]
 
 
 def test_the_limit_falls_under_lasting_overload_and_recovers():

@@ -1,4 +1,4 @@
-"""A pinned ranker whose one core never runs out of requests. `make bench` has the times."""
+"""A ranker whose one core never runs out of requests. `make bench` has the times."""
 
 import os
 
@@ -14,7 +14,7 @@ def test_a_load_and_a_rollback_both_end(tmp_path, items):
     bundles = {name: linear_bundle(tmp_path, name, weights, busywork=12) for name, weights in reads.items()}
     good, bad = (one_model(bundles, name) for name in reads)
     request, core = pb.RankRequest(item_ids=[10] * 1000), str(max(os.sched_getaffinity(0)))
-    with Pod(tmp_path / "pod", prefix=["taskset", "--cpu-list", core], pinning="Preferred", cores=1) as pod:
+    with Pod(tmp_path / "pod", prefix=["taskset", "--cpu-list", core], cores=1) as pod:
         pod.serve(good, items=items)
         with traffic(lambda _: pod.rank(request), threads=4) as answers:
             assert pod.settle(candidate=trial(bad)).releases[1].state == "Warm"

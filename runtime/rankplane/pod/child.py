@@ -7,9 +7,10 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
-from rankplane.checksums import remember_verified, verified
+from rankplane.checksums import Stamps, remember_verified, verified
 from rankplane.contract.errors import InvalidError, RankplaneError
 from rankplane.pod import machine
 
@@ -44,8 +45,8 @@ async def run_in_child(function: Callable[..., T], *arguments: Any, memory_bytes
     if code := child.returncode:
         cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         raise InvalidError(f"the process that prepares it and gives it a trial run died of {cause}. See the pod's log.")
-    result: T | RankplaneError
-    result, entries = pickle.loads(output)
+    answer: tuple[T | RankplaneError, dict[Path, Stamps]] = pickle.loads(output)
+    result, entries = answer
     remember_verified(entries)  # or this process would read gigabytes that the child has just read
     if isinstance(result, RankplaneError):
         raise result

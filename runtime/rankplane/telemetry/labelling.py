@@ -32,6 +32,7 @@ def label_rows(
     """A row for each candidate that was shown. A request without feedback is left out, not taken for no click."""
     scene, prediction = _choose(feedback, scene, prediction)
     chosen = node or (None if prediction == "score" else prediction.partition(".")[0])
+    of_release = f" of release {release}" if release else ""
     requests: set[Served] = set()
     done: set[tuple[Served, int]] = set()
     tables = []
@@ -54,9 +55,11 @@ def label_rows(
         if shown:
             table = pa.Table.from_batches([rows]).drop_columns("request").take(list(shown))
             tables.append(table.append_column(LABEL, pa.array(shown.values(), pa.int8())))
+    if chosen and not requests:
+        raise InvalidError(f'The dump has no rows of node "{chosen}" in scene {scene}{of_release}.')
     if not tables:
         raise InvalidError(
-            f"None of the dump's {len(requests):,} requests{f' of release {release}' if release else ''} has feedback "
+            f"None of the dump's {len(requests):,} requests{of_release} has feedback "
             f"on {prediction}. Send each Outcome with the request's request_id and the response's provenance unchanged."
         )
     return Labelled(_united(tables), prediction, len(requests), len({key for key, _ in done}))

@@ -1,6 +1,6 @@
 """All the slow work before a release can be opened: checks, download, splitting, a trial run and precomputing.
 
-It runs in the low-priority child and leaves its results in the cache.
+It runs in the low-priority child and leaves its results in the cache, where a restart finds them by itself.
 """
 
 from collections import Counter
@@ -27,7 +27,7 @@ from rankplane.engine.models.plan import FORMAT
 from rankplane.engine.models.signature import Signature
 from rankplane.engine.predictor import item_part
 from rankplane.stores.items import ItemTable
-from rankplane.stores.precomputed import precompute, precomputed_bytes
+from rankplane.stores.precomputed import find_precomputed, precompute, precomputed_bytes
 from rankplane.stores.table import MappedTable, prepare_table
 
 _SIGNATURE_FILE = "signature.json"
@@ -220,7 +220,8 @@ class _Precomputer:
     def store(self, derivation: Derivation | None) -> bool:
         if derivation is None or derivation.fingerprint in self._stored:
             return True
-        size = precomputed_bytes(self._table, derivation)
+        found = find_precomputed(self._table, derivation, self._cache)
+        size = folder_bytes(found) if found else precomputed_bytes(self._table, derivation)
         if size > self._budget:
             return False
         precompute(self._table, derivation, self._cache)

@@ -11,7 +11,8 @@ _CLIMB_ABOVE = (0.7, 0.8, 0.9)
 # It is left only once the queue is much shorter, so that the level does not flap.
 _DESCEND_BELOW = (0.0, 0.25, 0.4, 0.5)
 _LIGHT, NEWEST_FIRST = 2, 3
-# Giving requests up shortens the queue, but not the load. Coming down at once would cost the next ones their scores.
+# Giving requests up shortens the queue, but not the load. Once the last rung is reached again within this long, the
+# cause is no single stall, and coming down at once would cost the next requests their scores.
 _LIGHT_AFTER_LOSSES_SECONDS = 0.5
 
 _CUT_ABOVE, _GROW_BELOW = 0.9, 0.5
@@ -25,17 +26,18 @@ class Ladder:
 
     def __init__(self) -> None:
         self.rung = 0
-        self._light_until = float("-inf")
+        self._last_loss, self._losses_recur = float("-inf"), False
 
     def update(self, pressure: float, costs: Sequence[float], now: float) -> int:
         """`costs` are the oldest request's at each of the three levels, in the same unit as `pressure`."""
+        before, lost_lately = self.rung, now - self._last_loss < _LIGHT_AFTER_LOSSES_SECONDS
         if pressure < _DESCEND_BELOW[self.rung]:
             self.rung = sum(pressure >= bound for bound in _DESCEND_BELOW[1 : self.rung + 1])
         while self.rung < NEWEST_FIRST and pressure + costs[self.rung] > _CLIMB_ABOVE[self.rung]:
             self.rung += 1
         if self.rung == NEWEST_FIRST:
-            self._light_until = now + _LIGHT_AFTER_LOSSES_SECONDS
-        elif now < self._light_until:
+            self._last_loss, self._losses_recur = now, lost_lately and (self._losses_recur or before < NEWEST_FIRST)
+        elif lost_lately and self._losses_recur:
             self.rung = _LIGHT
         return self.rung
 
