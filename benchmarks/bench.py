@@ -8,7 +8,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from benchmarks import machine, variants
 from benchmarks.ads104.generate import ITEMS, REQUESTS
 from benchmarks.clients import Server, rank_cost
-from benchmarks.installs import CURRENT, Install, kept_bundle
+from benchmarks.installs import CURRENT, LAST_RELEASE, Install, kept_bundle, last_release
 from benchmarks.pods import Pod, run_pod
 from benchmarks.results import Figure, Section
 from benchmarks.workload import Workload
@@ -100,6 +100,10 @@ class Bench:
             else:
                 self._bundles[name] = CURRENT.build(model, name, self.folder(), *options)
         return {name: self._bundles[name]}
+
+    def built_by_last_release(self, name: str, variant: Callable[..., None] | None = None) -> dict[str, BundleRef]:
+        folder = f"bundle-{name}-{LAST_RELEASE}-{self.workload.id}"
+        return {name: kept_bundle(folder, last_release(), self.workload.model(variant), name)}
 
     def fresh(self) -> dict[str, BundleRef]:
         """ads104 with weights that are new at every run, so that not even a kept cache has them."""

@@ -4,16 +4,16 @@ from collections import defaultdict
 
 from benchmarks import variants
 from benchmarks.bench import DEADLINE_MS, Bench, median_ms, share
-from benchmarks.installs import LAST_RELEASE, kept_bundle, last_release
+from benchmarks.installs import last_release
 from benchmarks.sections.overload import CANDIDATES, PLAN, QUOTA, REQUESTS, TRUNCATE_TO, ranked_percent
-from rankplane.contract.release import BundleRef
 from rankplane_cli.load.summary import Summary, summarise
 
 
 def earlier(bench: Bench) -> None:
     """Overload beside the last release"""
     requests, seconds = bench.workload.requests(CANDIDATES, REQUESTS), 3 * bench.sizes.round_seconds
-    main, light, heavy = (_built_then(bench, name) for name in ("ads104", "light", "heavy"))
+    main = bench.built_by_last_release("ads104")
+    light, heavy = (bench.built_by_last_release(each.__name__, each) for each in (variants.light, variants.heavy))
     stable = bench.release(main, light, deadline=f"{DEADLINE_MS}ms", truncateTo=TRUNCATE_TO)
     plan = PLAN | {"variants": {stable.id: bench.release(heavy, light)}, "quota": QUOTA}
     now: defaultdict[float | str, list[Summary]] = defaultdict(list)
@@ -42,8 +42,3 @@ def earlier(bench: Bench) -> None:
         )
     bench.record("Control: undegraded", 100 * share(now["control"]), "%", at_least=100 * share(then["control"]))
     bench.record("Control: p99", median_ms(now["control"], "p99"), "ms", at_most=median_ms(then["control"], "p99"))
-
-
-def _built_then(bench: Bench, name: str) -> dict[str, BundleRef]:
-    model = bench.workload.model(getattr(variants, name, None))
-    return {name: kept_bundle(f"bundle-{name}-{LAST_RELEASE}-{bench.workload.id}", last_release(), model, name)}

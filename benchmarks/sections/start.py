@@ -10,7 +10,7 @@ from typing import NamedTuple
 from benchmarks import machine
 from benchmarks.bench import Bench
 from benchmarks.clients import rank_cost
-from benchmarks.installs import CURRENT, LAST_RELEASE, Install, kept_bundle, last_release
+from benchmarks.installs import CURRENT, Install, last_release
 from benchmarks.memory import GIB
 from benchmarks.pods import run_pod
 from benchmarks.workload import Workload
@@ -58,9 +58,7 @@ def start(bench: Bench) -> None:
     for name, whole, part in zip(("Cold start", "Memory", "CPU time for a request"), cold, tenth, strict=True):
         bench.record(f"{name} with ten times the items", whole / part, "×", at_most=10)
 
-    install = last_release()
-    bundle = kept_bundle(f"bundle-ads104-{LAST_RELEASE}-{workload.id}", install, workload.model(), "ads104")
-    earlier = _Starter(bench, install, {"ads104": bundle})
+    earlier = _Starter(bench, last_release(), bench.built_by_last_release("ads104"))
     earlier.cold(workload.resized(bench.sizes.small_items))  # so that Python has compiled its modules too
     earlier_cold = earlier.cold(workload)
     restarts = [(current.warm(workload), earlier.warm(workload)) for _ in range(bench.sizes.rounds)]

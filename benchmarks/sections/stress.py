@@ -1,12 +1,17 @@
 """What must hold when a pod is hard pressed: a rollback on a saturated core, and huge requests beside small ones."""
 
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from benchmarks import machine
 from benchmarks.bench import DEADLINE_MS, Bench, between, pause
 from benchmarks.clients import rank
+from benchmarks.installs import last_release
+from benchmarks.pods import Pod
 from benchmarks.service import Service
-from rankplane_cli.load.summary import Summary, summarise
+from rankplane_cli.load.generator import Call
+from rankplane_cli.load.summary import summarise
 
 _OFFERED_IN_CAPACITIES, _SATURATED = 1.6, 0.95
 _PATIENCE_SECONDS = 60
@@ -43,27 +48,45 @@ def rollback(bench: Bench) -> None:
 
 def mixed(bench: Bench) -> None:
     """Mixed request sizes"""
-    small, huge = bench.workload.requests(), bench.workload.requests(_HUGE_CANDIDATES, 3)
-    rate, seconds = 1000 / bench.bare_ms(), 20 * bench.sizes.round_seconds
+    name = f"Default scores or errors beside {_HUGE_CANDIDATES:,} candidates every {_HUGE_EVERY_SECONDS} s"
     with bench.ranker(bench.release(bench.ads())) as pod:
+        (own,) = _mix(bench, [pod], load=1)
+        bench.record(name, 100 * _lost(own.small), "%", at_most=0.5, note=own.note(), headline=True)
+        release = bench.release(bench.built_by_last_release("ads104"))
+        with bench.ranker(release, cache=bench.folder(), install=last_release()) as earlier:
+            own, then = _mix(bench, [pod, earlier], load=0.5)
+    note = f"{_lost(then.small):.1%} for the last release; {own.note()}"
+    bench.record("The same at half the load", 100 * _lost(own.small), "%", at_most=0.5, note=note, headline=True)
+
+
+class _Mixed(NamedTuple):
+    small: list[Call]
+    huge: list[Call]
+
+    def note(self) -> str:
+        undegraded = summarise(self.huge).degradation["none"]
+        return f"of {len(self.small):,} small requests; {undegraded:.0%} of the {len(self.huge)} huge ones undegraded"
+
+
+def _mix(bench: Bench, pods: Sequence[Pod], load: float) -> list[_Mixed]:
+    """`load` is in 1/bare, which is measured again for each round."""
+    small, huge = bench.workload.requests(), bench.workload.requests(_HUGE_CANDIDATES, 3)
+    seconds, found = 20 * bench.sizes.round_seconds / 3, [_Mixed([], []) for _ in pods]
+    for pod in pods:
         rank(pod, small)
-        with bench.load(pod, small, rate, deadline=_SMALL_DEADLINE_MS / 1000) as small_load:
-            time.sleep(1)
-            began = time.monotonic()
-            how = {"seconds": seconds, "even": True, "deadline": _HUGE_DEADLINE_SECONDS}
-            with bench.load(pod, huge, 1 / _HUGE_EVERY_SECONDS, **how) as huge_load:
-                large = huge_load.wait()
-    calls = [call for call in small_load.calls if call.due >= began]
-    beside = [call for call in calls if any(0 <= call.due - each.due < each.latency for each in large)]
-    of_small, of_huge = summarise(calls), summarise(large)
-    name = f"Default scores or errors beside {len(huge[0].item_ids):,} candidates every {_HUGE_EVERY_SECONDS} s"
-    note = (
-        f"of {of_small.requests:,} requests with {_SMALL_DEADLINE_MS} ms deadlines, and "
-        f"{_lost(summarise(beside)):.2%} of the {len(beside):,} that met a huge one; "
-        f"{of_huge.degradation['none']:.0%} of the {of_huge.requests} huge ones undegraded"
-    )
-    bench.record(name, 100 * _lost(of_small), "%", at_most=0.5, note=note, headline=True)
+    for seed in range(bench.sizes.rounds):
+        rate = load * 1000 / bench.bare_ms()
+        for pod, own in zip(pods, found, strict=True):
+            with bench.load(pod, small, rate, deadline=_SMALL_DEADLINE_MS / 1000, seed=seed) as small_load:
+                _, began = pause(1)
+                how = {"seconds": seconds, "even": True, "deadline": _HUGE_DEADLINE_SECONDS}
+                with bench.load(pod, huge, 1 / _HUGE_EVERY_SECONDS, **how) as huge_load:
+                    own.huge.extend(huge_load.wait())
+                time.sleep(max(began + seconds - time.monotonic(), 0))
+            own.small.extend(call for call in small_load.calls if call.due >= began)
+    return found
 
 
-def _lost(summary: Summary) -> float:
+def _lost(calls: Sequence[Call]) -> float:
+    summary = summarise(calls)
     return summary.degradation["defaultScores"] + sum(summary.errors.values()) / summary.requests
