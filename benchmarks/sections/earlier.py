@@ -11,7 +11,7 @@ from rankplane_cli.load.summary import Summary, summarise
 
 def earlier(bench: Bench) -> None:
     """Overload beside the last release"""
-    requests, seconds = bench.workload.requests(CANDIDATES, REQUESTS), 3 * bench.sizes.round_seconds
+    requests, seconds = bench.workload.requests(CANDIDATES, REQUESTS), 2 * bench.sizes.round_seconds
     main = bench.built_by_last_release("ads104")
     light, heavy = (bench.built_by_last_release(each.__name__, each) for each in (variants.light, variants.heavy))
     stable = bench.release(main, light, deadline=f"{DEADLINE_MS}ms", truncateTo=TRUNCATE_TO)
@@ -25,7 +25,8 @@ def earlier(bench: Bench) -> None:
         capacity = bench.capacity(old, requests)
         for pod in (old, new):
             pod.serve(stable=stable, experiments=[plan | {"active": False}])
-        for seed in range(bench.sizes.rounds):
+        # One stall of the machine costs a side about a percent, so they take many turns.
+        for seed in range(2 * bench.sizes.rounds):
             for load in (0.5, 2, 4):
                 for pod, rounds in ((old, then), (new, now)):
                     rounds[load].append(bench.offer(pod, requests, load * capacity, seconds, seed=seed))
