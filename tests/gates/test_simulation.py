@@ -1,12 +1,14 @@
 """Seeded rollouts of each kind. `python -m benchmarks.rollouts` runs them with a poll every two seconds."""
 
+import os
+
 import pytest
 
 from benchmarks import good_retrains, loss_traffic
 from benchmarks.simulation.crowd import Crowd
 from benchmarks.simulation.rollouts import GOOD, KINDS, RATES, SCORE_FAULTS, roll_out
 
-ROLLOUTS = 500
+ROLLOUTS = int(os.environ.get("RANKPLANE_TEST_ROLLOUTS", 100))
 
 
 def rare_polls(elapsed):

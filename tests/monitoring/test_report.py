@@ -55,7 +55,7 @@ def test_users_text_stays_text_and_the_page_loads_nothing():
 @pytest.mark.parametrize("scores", [(0, 0), (0.5, 0.5), (3, 1e9), (1e-30, 0)])
 def test_odd_scores_are_drawn_with_finite_points(scores):
     page = experiment_page("shop", plan(scores)).html()
-    assert page.count("<svg") == 2
+    assert page.count("<svg") == 1 + any(scores), "predictions of 0 have no calibration curve"
     assert "nan" not in page
 
 
