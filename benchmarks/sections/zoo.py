@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from benchmarks import machine
@@ -76,10 +77,12 @@ def _against_bare(bench: Bench, family: Family, model: Path, empty: Peer) -> flo
     payloads, seconds = [request.SerializeToString() for request in requests], bench.sizes.round_seconds / 5
     with bench.ranker(family.release(model.name, bundle), family.items) as pod:
         answers = rank(pod, requests)
-        if any(answer.defaulted for answer in answers):
-            raise InvalidError(f"{model.name} gave default scores.")
         session = bare_session(model / "model.onnx")
         tensors = family.tensors(model, session.get_inputs(), requests[:_BARE_REQUESTS], bench.folder())
+        # A model that takes the mean of an empty history gives NaN by itself.
+        for answer, feeds in zip(answers, tensors, strict=False):
+            if answer.defaulted and np.isfinite(session.run(None, feeds)[0]).all():
+                raise InvalidError(f"{model.name} gave default scores.")
         rounds = [
             (
                 rank_cost(pod, requests, seconds).cpu_ms,

@@ -4,6 +4,7 @@ import asyncio
 import enum
 import time
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from rankplane.contract.events import EVENTS
 from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.engine.arranging import Arranged
 from rankplane.engine.workers import Tier
-from rankplane.tables.columns import Array
+from rankplane.tables.columns import Array, named
 from rankplane.telemetry.answer import Answer, Coverage, Placement
 
 
@@ -148,20 +149,16 @@ class Execution:
             self.late[EVENTS] = cause
 
     @property
-    def helped_seconds(self) -> float:
-        return self.ranked.helped_seconds if self.ranked else 0.0
-
-    @property
     def timings(self) -> list[StepTiming]:
         """In the order of their starts. The steps of a turn share its CPU time as they shared its duration."""
         timings, arrived = self.waits.copy(), self.context.arrived
         for steps, ticks, first, last, ready_at, began, ended, cpu in self.stretches:
-            starts, share, queued = ticks.tolist(), cpu / max(ended - began, 1e-9), began - ready_at
-            for step in range(first, last + 1):
-                if starts[step]:
-                    until = min(max(next(filter(None, starts[step + 1 : last + 1]), ended), began), ended)
-                    timings.append(StepTiming(*steps[step], began - arrived, queued, share * (until - began), True))
-                    began, queued = until, 0.0
+            starts, share, queued = ticks.tolist()[first : last + 1], cpu / (ended - began or 1e-9), began - ready_at
+            _, *ends = *filter(None, starts), ended
+            for (node, stage), end in zip(compress(steps[first : last + 1], starts), ends, strict=True):
+                until = began if end < began else end if end < ended else ended
+                timings.append(named(StepTiming, (node, stage, began - arrived, queued, share * (until - began), True)))
+                began, queued = until, 0.0
         return sorted(timings, key=attrgetter("started")) if self.waits else timings
 
     def cpu_seconds_of(self, node: str) -> float:

@@ -15,9 +15,6 @@ Results = Mapping[str, Any]
 RANKED = "/ranked"
 """The result of a scene's last call-out."""
 
-named = tuple.__new__
-"""Makes a NamedTuple of all its values. The class's own constructor is a call of Python, which a request can spare."""
-
 
 class Awaited(Protocol):
     @property

@@ -17,6 +17,8 @@ class Kernel(IntEnum):
 
 TREE_BLOCK = 256
 """The candidates that go through a forest together."""
+SWEPT_TOGETHER = 4
+"""The trees whose leaves are added in one pass. Each has a row of labels."""
 CUT_GROUP = 16
 """The cuts that a value is compared with at once."""
 LEAF_GROUP = 64
@@ -47,7 +49,7 @@ class SweepStep(IntEnum):
 
 DENSE_BLOCK = 16
 """The candidates that go through a model's layers together."""
-DENSE_PANEL = 16
+DENSE_PANEL = 6
 """The columns of a weight matrix that are stored together."""
 DENSE_WEIGHTS, DENSE_MEMORY, FIRST_DENSE_MATRIX = 2, 3, 4
 
@@ -63,7 +65,10 @@ class DenseOp(IntEnum):
     """Columns of an array, from an offset."""
     STORE = auto()
     PRODUCT = auto()
-    """Of the operands and the weights at an offset in an array, whose rows are `stride` apart."""
+    """Of the operands and the weights at an offset in an array, whose rows are `stride` apart.
+
+    With a stride of DENSE_PANEL the columns are in panels, one after another, and so are read in the order they lie.
+    """
     INTEGER_PRODUCT = auto()
 
     SUM = auto()

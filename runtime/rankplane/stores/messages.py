@@ -20,6 +20,7 @@ from typing_extensions import TypedDict
 
 from rankplane.stores.items import ItemChange
 from rankplane.stores.table import MappedTable
+from rankplane.tables.columns import named
 
 MAX_MESSAGE_BYTES = 1 << 20
 _FLOAT32_MAX = 3.4028234e38
@@ -106,7 +107,7 @@ class ItemMessages:
         if not isinstance(sent := message.get("fields"), dict):
             raise ValueError("an upsert needs fields")
         if is_whole:
-            return Parsed(ItemChange(message["key"], sent))
+            return named(Parsed, (named(ItemChange, (message["key"], sent)), ()))
         fields: dict[str, Any] = {}
         bad = []
         for name, each in sent.items():

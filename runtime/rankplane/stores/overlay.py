@@ -9,13 +9,15 @@ import marshal
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rankplane.stores.table import Keys, MappedTable
-from rankplane.tables.columns import Array
+from rankplane.tables.columns import Array, named
 
 Key = int | str
 
@@ -81,7 +83,7 @@ class Overlay:
 
     def version(self, row: int) -> ItemVersion:
         slot = row - self._table.rows
-        return ItemVersion(row, {}) if slot < 0 else ItemVersion(*marshal.loads(self.versions[slot]))
+        return named(ItemVersion, (row, {}) if slot < 0 else marshal.loads(self.versions[slot]))
 
     def reclaim(self) -> None:
         while self._resting and self._resting[0][0]() is None:
@@ -97,7 +99,7 @@ class Overlay:
 
     def store(self, versions: Sequence[ItemVersion]) -> Array:
         """Gives the slots, which no reader can find until they are published."""
-        packed = [marshal.dumps((base, patch)) for base, patch in versions]
+        packed = list(map(marshal.dumps, map(tuple, versions)))
         slots = [self._free.pop() for _ in range(min(len(packed), len(self._free)))]
         for slot, version in zip(slots, packed, strict=False):
             self.versions[slot] = version
@@ -136,10 +138,10 @@ def patched(
     columns = batch.columns
     for number, name in enumerate(fields):
         if name in touched:
-            values = [patch[name] for patch in patches.values() if name in patch]
-            column = pa.array(values, columns[number].type)
-            if len(values) < len(bases):
-                positions = [position for position, patch in patches.items() if name in patch]
+            has_it = list(map(dict.__contains__, patches.values(), repeat(name)))
+            column = pa.array(list(map(itemgetter(name), compress(patches.values(), has_it))), columns[number].type)
+            if len(column) < len(bases):
+                positions = list(compress(patches, has_it))
                 column = pa.concat_arrays([columns[number], column]).take(_replacing(len(bases), positions))
             columns[number] = column
     return pa.RecordBatch.from_arrays(columns, schema=batch.schema)

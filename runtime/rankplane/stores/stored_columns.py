@@ -1,5 +1,6 @@
 """Precomputed columns as requests read them: the snapshot's rows, and after those the overlay's slots."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from rankplane.kernels.assembler import Assembler, Value
 from rankplane.kernels.program import Program
 from rankplane.tables.columns import Array, Columns, Ragged
+
+_GROWTH, _MOST_ROOM_BYTES = 5, 512 << 20
 
 
 class StoredColumns:
@@ -81,13 +84,18 @@ class _Lists:
         pool[np.repeat(starts - column.offsets[:-1], lengths) + np.arange(first, last)] = column.values[first:last]
         spans[slots, 1] = starts + lengths
         self.arrays[0], self.arrays[1] = pool, spans
-        self.bytes = pool[: self._used].nbytes + spans.nbytes + self._room.nbytes
+        self.bytes = pool[: self._used].nbytes + spans[:count].nbytes + self._room[:count].nbytes
 
 
 def _grown(array: Array, rows: int) -> Array:
-    """A reader may go on with the old array, which holds every slot that it can have found."""
+    """A reader may go on with the old array, which holds every slot that it can have found.
+
+    Room takes no memory until it is written, and copying into fresh pages is dear, so it grows in few large steps.
+    """
     if len(array) >= rows:
         return array
-    grown = np.zeros((rows + rows // 2, *array.shape[1:]), array.dtype)
+    row_bytes = array.itemsize * math.prod(array.shape[1:])
+    room = min(_GROWTH * rows, max(rows // 2, _MOST_ROOM_BYTES // max(row_bytes, 1)))
+    grown = np.zeros((rows + room, *array.shape[1:]), array.dtype)
     grown[: len(array)] = array
     return grown

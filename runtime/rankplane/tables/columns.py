@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 T = TypeVar("T")
 
+named = tuple.__new__
+"""Makes a NamedTuple of all its values. The class's own constructor is a call of Python, which a request can spare."""
+
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 

@@ -6,6 +6,7 @@ Every label's value comes from the configuration, never from a caller, and serie
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 import grpc
@@ -14,6 +15,7 @@ from prometheus_client.core import Metric
 
 from rankplane.contract.ranker_pb2 import Outcome
 from rankplane.contract.report import Report
+from rankplane.tables.columns import named
 from rankplane.telemetry.answer import Answer
 from rankplane.telemetry.state import counter, gauge, state_families
 from rankplane.telemetry.traffic import Audience, Traffic
@@ -22,6 +24,7 @@ from rankplane.telemetry.traffic import Audience, Traffic
 MAX_AUDIENCES = 1024
 RECENT_SECONDS = 30
 _SAMPLES_A_PART = 32
+_queued = attrgetter("queued")
 
 CacheCounts = Callable[[], Mapping[str, tuple[int, int]]]
 """Hits and misses so far, by store."""
@@ -70,15 +73,15 @@ class Metrics:
         """Other parts of the pod add their own metrics here."""
 
     def observe(self, answer: Answer) -> None:
-        traffic = self.traffic_of(Audience(answer.scene, answer.experiment, answer.release))
+        traffic = self.traffic_of(named(Audience, (answer.scene, answer.experiment, answer.release)))
         # A request that was shed ran no node, and spent all its time waiting.
-        queued = sum(timing.queued for timing in answer.nodes) if answer.nodes else answer.total_seconds
+        queued = sum(map(_queued, answer.nodes)) if answer.nodes else answer.total_seconds
         traffic.observe(answer, queued)
         # Experiments wait behind the main traffic on purpose, which is no reason to add pods.
         if not answer.experiment:
             self._queue_delay.observe(queued)
-            for timing in answer.nodes:
-                self._node_latency[answer.scene, timing.node].observe(timing.queued + timing.ran)
+            for node, _, waited, ran in answer.nodes:
+                self._node_latency[answer.scene, node].observe(waited + ran)
 
     def observe_outcome(self, outcome: Outcome, before: Outcome | None = None) -> None:
         """All that is known of one real answer. It replaces `before`, which some pod has observed."""

@@ -1,6 +1,6 @@
 """The metrics of answered requests. They are plain numbers until a scrape, which is many times cheaper to update."""
 
-from bisect import bisect_left
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, compress
@@ -21,6 +21,7 @@ SECONDS = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05,
 PREDICTIONS = (0.0001, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 10, 100, 1000)
 # The predictions of one request in this many go into their histogram.
 PREDICTION_SAMPLING = 8
+_FOLDED_REQUESTS = 32 * PREDICTION_SAMPLING
 _FEEDBACK = {
     "requests": "Requests that got feedback.",
     "shown": "Scored candidates that were shown.",
@@ -52,14 +53,19 @@ class Audience(NamedTuple):
 
 
 class Histogram:
+    """Values are only noted at first. Sorting hundreds into buckets takes no longer than a few would."""
+
     def __init__(self, bounds: Sequence[float] = SECONDS) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
         self.sum = 0.0
+        self._noted = array("d")
+        self.observe = self._noted.append
 
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.sum += value
+    def fold(self) -> None:
+        if self._noted:
+            self.observe_all(np.array(self._noted))
+            del self._noted[:]
 
     def observe_all(self, values: Array) -> None:
         finite = values[np.isfinite(values)]
@@ -90,7 +96,9 @@ class Traffic:
         self.feedback: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(_FEEDBACK)))
 
     def observe(self, answer: Answer, queued: float) -> None:
-        if self.by_degradation[answer.degradation] % PREDICTION_SAMPLING == 0:
+        if (answered := self.by_degradation[answer.degradation]) % PREDICTION_SAMPLING == 0:
+            if answered % _FOLDED_REQUESTS == 0:
+                self._fold()
             for name, scores in answer.predictions.items():
                 self.predictions[name].observe_all(scores)
         self.by_degradation[answer.degradation] += 1
@@ -100,9 +108,9 @@ class Traffic:
         self.total.observe(answer.total_seconds)
         self.run.observe(answer.run_seconds)
         self.queue.observe(queued)
-        for timing in answer.nodes:
-            self.node_run[timing.node].observe(timing.ran)
-            self.node_queue[timing.node] += timing.queued
+        for node, _, waited, ran in answer.nodes:
+            self.node_run[node].observe(ran)
+            self.node_queue[node] += waited
         for node in answer.late_nodes:
             self.late[node] += 1
         if answer.skipped_pins:
@@ -121,6 +129,7 @@ class Traffic:
 
     def families(self) -> Iterator[Metric]:
         audience = self._audience
+        self._fold()
         for name, meaning, labels, samples in self._counters():
             labelled = [((*audience, *values), amount) for values, amount in samples]
             yield counter(name, meaning, (*Audience._fields, *labels), labelled)
@@ -135,6 +144,10 @@ class Traffic:
         for node, seconds in self.node_queue.items():
             waits.add_metric((*audience, node), sum(self.node_run[node].counts), seconds)
         yield waits
+
+    def _fold(self) -> None:
+        for histogram in (self.total, self.run, self.queue, *self.node_run.values()):
+            histogram.fold()
 
     def _counters(self) -> Iterator[tuple[str, str, Labels, Samples]]:
         levels = dict(zip(DEGRADATIONS, self.by_degradation, strict=True))

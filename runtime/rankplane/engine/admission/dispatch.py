@@ -24,7 +24,7 @@ _LAG_TICK_SECONDS = 0.05
 _INLINE_SECONDS, _IDLE_LAG_SECONDS = 0.0005, 0.005
 # With one core it runs longer work there too. Calls that wait for the loop are hidden from admission, so a streak
 # of such work, with no pause in it, must be short in itself and beside the deadline.
-_STREAK_SECONDS, _STREAKS_IN_A_DEADLINE, _PAUSE_SECONDS = 0.008, 4, 0.001
+_STREAK_SECONDS, _STREAKS_IN_A_DEADLINE, _PAUSE_SECONDS = 0.02, 4, 0.001
 # The loop filters the candidates of an answer with no scores itself, for this long, and with this share of its time.
 _FILTER_SECONDS, _FILTER_QUOTA = 0.002, Quota(cpu_percent=10)
 

@@ -11,7 +11,13 @@ from rankplane.tables.columns import Array
 from rankplane.tables.types import flattened, normalised
 
 # These need none of Arrow's kernels, whose fixed cost would be most of the work on a small batch of item updates.
-_PLAIN_NUMBERS = {pa.int64(): np.int64, pa.int32(): np.int64, pa.float64(): np.float64, pa.float32(): np.float64}
+_PLAIN_NUMBERS: dict[pa.DataType, tuple[Any, Any, float]] = {
+    pa.int64(): (np.int64, np.int64, 0),
+    pa.int32(): (np.int32, np.int64, 0),
+    pa.float64(): (np.float64, np.float64, np.nan),
+    pa.float32(): (np.float32, np.float64, np.nan),
+}
+"""As it is stored, as it is read, and in place of a null."""
 
 
 class Column(NamedTuple):
@@ -84,8 +90,13 @@ def offsets_of(lengths: Array | Sequence[int]) -> Array:
 
 def from_arrow(array: Any) -> Column:
     """The array's type must be one that `type_of_arrow` knows."""
-    if array.type in _PLAIN_NUMBERS and not array.null_count:
-        return Column(array.to_numpy().astype(_PLAIN_NUMBERS[array.type], copy=False))
+    if (plain := _PLAIN_NUMBERS.get(array.type)) and len(array):
+        (stored, wide, blank), (valid, content), end = plain, array.buffers(), array.offset + len(array)
+        numbers = np.frombuffer(content, stored, end)[array.offset :]
+        if not array.null_count:
+            return Column(numbers.astype(wide, copy=False))
+        is_null = np.unpackbits(np.frombuffer(valid, np.uint8), count=end, bitorder="little")[array.offset :] == 0
+        return Column(np.where(is_null, wide(blank), numbers), nulls=is_null)
     array = normalised(array)
     nulls = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
     if not pa.types.is_nested(array.type):

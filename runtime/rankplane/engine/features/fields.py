@@ -1,13 +1,13 @@
 """Hands a run's fields to its program, each as its declared type. The program checks and encodes them."""
 
 import marshal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, lru_cache, partial
+from itertools import chain, compress
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from rankplane.contract.errors import RequestError
 from rankplane.engine.features.column import Column, from_arrow
 from rankplane.engine.features.kinds import (
     LARGEST_EXACT,
+    TAGS,
     Kind,
     ValueType,
     WrongLengthError,
@@ -40,7 +41,8 @@ UNANSWERED = "/unanswered"
 _SENT_AS = {"request": "context", "candidate": "candidate_fields"}
 _NOTHING: Mapping[str, Any] = {}
 _KINDS: dict[type, Kind] = {int: Kind.INTEGER, float: Kind.FLOAT, str: Kind.TEXT}
-_CONVERSIONS_KEPT = 1024
+_CONVERSIONS_KEPT, _TYPINGS_KEPT = 1024, 256
+_BYTE = np.dtype(np.uint8)
 _LOWEST, _BEYOND = -(1 << 63), 1 << 63
 
 
@@ -69,6 +71,15 @@ class Field:
         if self.declared:
             return frozenset([NoneType, *(each for each in _KINDS if ValueType(_KINDS[each]) == self.declared)])
         return frozenset([NoneType, bool, int, float, str, list])
+
+    @cached_property
+    def plain_columns(self) -> Mapping[Any, tuple[int, Any]]:
+        """The dtypes that `read` only widens, each with its tag and its wide form."""
+        to, plain = self.declared, {}
+        for dtype, kind in ((np.float32, Kind.FLOAT), (np.float64, Kind.FLOAT), (np.int64, Kind.INTEGER)):
+            if not to or (to.kind is kind and not (to.listed or to.length or (to.single and dtype is np.float64))):
+                plain[np.dtype(dtype)] = int(TAGS[kind]), np.dtype(np.float64 if kind is Kind.FLOAT else np.int64)
+        return plain if self.plain or to else {}
 
     def read(self, fields: Mapping[str, Any], rows: int | None, seen: Conversions | None = None) -> Any:
         """For FIELD: None if it is missing, the request's value without `rows`, and else a list or a Column."""
@@ -239,39 +250,61 @@ class MayHaveList(Field):
         return (np.zeros(rows, bool) | is_there | fields.get(UNANSWERED, False)).tolist()
 
 
+class _Doubts(NamedTuple):
+    """For values of some types: the places that `read` must see, and masks of the integers and the lists."""
+
+    places: list[int]
+    integers: list[bool]
+    lists: list[bool]
+
+
 class FieldReader:
     """The call-out that fills in some fields, all in one array of bytes."""
 
     def __init__(self, sources: Callable[..., Sources], is_once: bool) -> None:
         """`sources` takes the context, the results and the call-out's arguments. The last has a value for each row."""
-        self.fields: list[tuple[str, str, frozenset[type], Field]] = []
         self._sources, self._is_once = sources, is_once
+        self._fields: list[Field] = []
+        self._names: list[tuple[str, str]] = []
+        self._doubts = lru_cache(_TYPINGS_KEPT)(partial(_doubts, self._fields))
 
     def add(self, field: Field) -> int:
         """Returns its place."""
-        self.fields.append((field.source, field.name, field.plain if self._is_once else frozenset(), field))
-        return len(self.fields) - 1
+        self._fields.append(field)
+        self._names.append((field.source, field.name))
+        return len(self._fields) - 1
 
     def __call__(self, frame: Frame, *arguments: Any) -> tuple[Array]:
-        sources, rows = (
-            self._sources(frame.context, frame.results, *arguments),
-            None if self._is_once else len(arguments[-1]),
-        )
-        values = []
-        for source, name, plain, field in self.fields:
-            value: Any = (fields := sources.get(source, _NOTHING)).get(name)
-            kind = type(value)
-            if (
-                kind not in plain
-                or (kind is int and not _LOWEST <= value < _BEYOND)
-                or (kind is list and None in value)
-            ):
-                try:
-                    value = quietly(field.read, fields, rows, frame.memos.setdefault(id(field), {}))
-                except RequestError as error:  # The program raises it if it comes to need the field.
-                    value = (str(error),)
-            values.append(value.packed() if type(value) is Column else value)
-        return (np.frombuffer(marshal.dumps(values, 2), np.uint8),)
+        sources = self._sources(frame.context, frame.results, *arguments)
+        values: list[Any] = []
+        for source, name in self._names:
+            values.append(sources[source].get(name) if source in sources else None)
+        places: Sequence[int] = range(len(values))
+        if self._is_once:  # A step of Python for each field would cost more than all that the program does with it.
+            doubtful, integers, lists = self._doubts(*map(type, values))
+            fits = max(map(int.bit_length, compress(values, integers)), default=0) < 64
+            places = doubtful if fits and None not in chain.from_iterable(compress(values, lists)) else places
+        if places:
+            quietly(self._read, frame, sources, None if self._is_once else len(arguments[-1]), values, places)
+        return (np.frombuffer(marshal.dumps(values, 2), _BYTE),)
+
+    def _read(self, frame: Frame, sources: Sources, rows: int | None, values: list[Any], places: Sequence[int]) -> None:
+        for place in places:
+            field, value = self._fields[place], values[place]
+            if type(value) is np.ndarray and value.shape == (rows,) and value.dtype in field.plain_columns:
+                tag, wide = field.plain_columns[value.dtype]
+                values[place] = tag, np.ascontiguousarray(value, wide), None, None, None, None, None
+                continue
+            try:
+                value = field.read(sources.get(field.source, _NOTHING), rows, frame.memos.setdefault(id(field), {}))
+            except RequestError as error:  # The program raises it if it comes to need the field.
+                value = (str(error),)
+            values[place] = value.packed() if type(value) is Column else value
+
+
+def _doubts(fields: Sequence[Field], *types: type) -> _Doubts:
+    places = [place for place, field in enumerate(fields) if types[place] not in field.plain]
+    return _Doubts(places, [each is int for each in types], [each is list for each in types])
 
 
 def packed(values: list[Any]) -> Array:

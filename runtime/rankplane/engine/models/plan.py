@@ -15,7 +15,7 @@ from rankplane.engine.models.signature import Signature, StreamedInput
 from rankplane.kernels.codes import Kernel
 from rankplane.tables.columns import Layout, Scope, Slot
 
-FORMAT = 6
+FORMAT = 7
 """Part of the cache keys of signatures, prepared folders and items' results. Raise it when any of them would differ."""
 PLAN_FILE, WEIGHTS_FILE = "plan.json", "weights.bin"
 

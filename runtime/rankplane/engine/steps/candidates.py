@@ -13,12 +13,12 @@ from rankplane.contract.ranker_pb2 import RankRequest, Value
 from rankplane.engine.context import Level, RequestContext
 from rankplane.engine.features.fields import UNANSWERED
 from rankplane.engine.request import request_values
-from rankplane.engine.schedule import Results, named
+from rankplane.engine.schedule import Results
 from rankplane.kernels.program import Frame
 from rankplane.stores.index import text_codes
 from rankplane.stores.items import ItemTable
 from rankplane.stores.overlay import Epoch
-from rankplane.tables.columns import Array, Columns, PrecomputedColumns
+from rankplane.tables.columns import Array, Columns, PrecomputedColumns, named
 
 CANDIDATES = "candidate"
 SEQUENCE_ITEMS = "/items"

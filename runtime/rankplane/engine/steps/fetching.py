@@ -18,7 +18,7 @@ from rankplane.contract.ranker_pb2 import RankRequest
 from rankplane.contract.scenes import Node
 from rankplane.engine.context import RequestContext
 from rankplane.engine.features.fields import UNANSWERED
-from rankplane.engine.schedule import IoStep, Results, named
+from rankplane.engine.schedule import IoStep, Results
 from rankplane.engine.steps.candidates import CANDIDATES, SourceReader, as_list, pick
 from rankplane.engine.steps.keys import KeyTemplate
 from rankplane.kernels.program import Frame
@@ -26,7 +26,7 @@ from rankplane.stores.feature_service import FeatureService
 from rankplane.stores.items import ItemTable
 from rankplane.stores.redis_store import RedisStore
 from rankplane.stores.table import MappedTable
-from rankplane.tables.columns import Array
+from rankplane.tables.columns import Array, named
 
 Keys = list[str | None]
 

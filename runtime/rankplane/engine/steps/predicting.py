@@ -10,11 +10,11 @@ from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.engine.context import Level, RequestContext
 from rankplane.engine.models.local import as_blocks
 from rankplane.engine.models.remote import PreparedCall, RemoteModel
-from rankplane.engine.schedule import IoStep, Results, named
+from rankplane.engine.schedule import IoStep, Results
 from rankplane.engine.steps.batching import RowCost
 from rankplane.engine.steps.candidates import SourceReader
 from rankplane.kernels.program import Frame
-from rankplane.tables.columns import Array, Scope
+from rankplane.tables.columns import Array, Scope, named
 from rankplane.telemetry.answer import Coverage
 
 EMBEDDING, COVERAGE = "/embedding", "/coverage"

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from rankplane.engine.context import Level, Ranked
-from rankplane.engine.schedule import RANKED, named
+from rankplane.engine.schedule import RANKED
 from rankplane.engine.steps.candidates import CANDIDATES
 from rankplane.engine.steps.ordering import Ordering
 from rankplane.engine.steps.predicting import COVERAGE
 from rankplane.kernels.program import Frame
-from rankplane.tables.columns import Array
+from rankplane.tables.columns import Array, named
 
 
 class Score:

@@ -34,7 +34,8 @@ from rankplane.kernels.source.vectors import (
 
 _OP, _ONCE, _RESULTS, _COUNT, _ARITY, _ARRAY, _OFFSET, _STRIDE, _WORDS = range(9)
 _COLUMNS = 8  # that are transposed together
-_NARROW_PANEL = 4  # columns, whose sums fill half of AVX2's registers
+# A panel's sums fill AVX2's registers, and three panels' those of AVX-512. Integers need registers for two more steps.
+_WIDE_COLUMNS, _INTEGER_COLUMNS = 3 * DENSE_PANEL, DENSE_PANEL // 2
 # Adding this rounds a small number to a whole one, which then lies in the sum's low bits.
 _ROUNDER = 1.5 * 2**23
 _u = np.uint64  # An unsigned index spares numba's test for a negative one.
@@ -112,10 +113,12 @@ def _panel(columns: int, of_integers: bool) -> Any:
         weights: Memory,
         first: Any,
         stride: Any,
+        panel_step: Any,
     ) -> None:
         def row_of(row: Any, kind: Any) -> Any:
-            start = builder.add(first, builder.mul(row, stride))
-            return (splat(builder, kind, weights.load(start, kind.element, column)) for column in range(columns))
+            for panel, column in (divmod(each, DENSE_PANEL) for each in range(columns)):
+                start = builder.add(builder.add(first, builder.mul(panel_step, I64(panel))), builder.mul(row, stride))
+                yield splat(builder, kind, weights.load(start, kind.element, column))
 
         starts = row_of(I64(0), WORDS) if of_integers else [FLOATS(None)] * columns
         sums = [cgutils.alloca_once_value(builder, start) for start in starts]
@@ -138,23 +141,25 @@ def _panel(columns: int, of_integers: bool) -> Any:
 
 
 def _product(of_integers: bool) -> Any:
-    wide, narrow, single = (_panel(columns, of_integers) for columns in (DENSE_PANEL, _NARROW_PANEL, 1))
+    few = _INTEGER_COLUMNS if of_integers else DENSE_PANEL
+    wide, narrow, single = (_panel(columns, of_integers) for columns in (_WIDE_COLUMNS, few, 1))
 
     def product(memory: Any, slots: Any, results: int, count: int, depth: int, weights: Any, at: int, row: int) -> None:
-        require(
-            at >= 0
-            and count <= row <= len(weights)
-            and at + (depth + 2 * of_integers - 1) * row + count <= len(weights)
-        )
-        done = 0
-        while has_wide_vectors() and count - done >= DENSE_PANEL:
-            wide(memory, slots, results + done, results + count, depth, weights, at + done, row)
-            done += DENSE_PANEL
-        while count - done >= _NARROW_PANEL:
-            narrow(memory, slots, results + done, results + count, depth, weights, at + done, row)
-            done += _NARROW_PANEL
-        for column in range(done, count):
-            single(memory, slots, results + column, results + count, depth, weights, at + column, row)
+        rows, operands, done = depth + 2 * of_integers, results + count, 0
+        step = DENSE_PANEL * rows if row == DENSE_PANEL else DENSE_PANEL
+        last = (count - 1) // DENSE_PANEL * step + (count - 1) % DENSE_PANEL
+        require(0 <= at <= len(weights) and 0 <= row <= len(weights) and at + (rows - 1) * row + last < len(weights))
+        while done < count:
+            first = at + done // DENSE_PANEL * step + done % DENSE_PANEL
+            if has_wide_vectors() and count - done >= _WIDE_COLUMNS:
+                wide(memory, slots, results + done, operands, depth, weights, first, row, step)
+                done += _WIDE_COLUMNS
+            elif count - done >= few:
+                narrow(memory, slots, results + done, operands, depth, weights, first, row, step)
+                done += few
+            else:
+                single(memory, slots, results + done, operands, depth, weights, first, row, step)
+                done += 1
 
     return compiled(product)
 

@@ -11,7 +11,16 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from rankplane.kernels.codes import CUT_GROUP, DENSE_BLOCK, LEAF_GROUP, SET_BYTES, TREE_BLOCK, WALKED_SET, SweepStep
+from rankplane.kernels.codes import (
+    CUT_GROUP,
+    DENSE_BLOCK,
+    LEAF_GROUP,
+    SET_BYTES,
+    SWEPT_TOGETHER,
+    TREE_BLOCK,
+    WALKED_SET,
+    SweepStep,
+)
 from rankplane.kernels.source import processors
 from rankplane.kernels.source.native import (
     argument,
@@ -45,7 +54,7 @@ _SETTINGS, _NODES, _SETS, _TREES, _TERMS, _VALUES, _SUMS, _TOTALS, _LANES, _FIRS
 _KEEPS_LEAST, _IS_SHARED = range(2)
 _NODE, _TERMS_END, _LEAVES, _TREE_WORDS = range(4)
 _CHANNEL, _INSIDE, _OUTSIDE, _LOW, _SPAN, _NODE_WORDS = range(6)
-_FROM, _TO, _SHIFT, _LIMIT = 2, 3, 5, 6  # bytes of a step of a sweep
+_FROM, _TO, _KIND, _SHIFT, _LIMIT = range(2, 7)  # bytes of a step of a sweep
 _STEP_BYTES = 8
 _PIECE = 64  # bytes
 _u = np.uint64  # An unsigned index spares numba's test for a negative one.
@@ -220,15 +229,20 @@ def _word(_: Any, steps: Memory, at: Any) -> Any:
     return steps.load(at, I64)
 
 
+@emitted(types.int64)
+def _row_of(builder: Any, steps: Memory, at: Any) -> Any:
+    return builder.zext(steps.load(at, ir.IntType(16)), I64)
+
+
 @emitted(_Labels)
 def _first_labels(_: Any) -> Any:
     return ir.ArrayType(_BYTES, _Labels.count)(None)
 
 
 @emitted(types.void)
-def _store_labels(builder: Any, lanes: Memory, labels: Any) -> None:
+def _store_labels(builder: Any, lanes: Memory, first: Any, labels: Any) -> None:
     for piece in range(_Labels.count):
-        lanes.store(I64(piece * _PIECE), builder.extract_value(labels, piece))
+        lanes.store(first, builder.extract_value(labels, piece), piece * _PIECE)
 
 
 @emitted(Floats)
@@ -242,16 +256,25 @@ def _pick_leaves(builder: Any, values: Memory, table: Any, labels: Memory, at: A
 
 
 @compiled
-def _sweep_tree(steps: Any, at: int, end: int, sets: Any, lanes: Any) -> None:
-    """Leaves each candidate's leaf in the first row of `lanes`. Until then the labels stay in registers."""
+def _picks_leaves(leaves: int) -> Any:
+    return has_wide_vectors() and leaves <= LEAF_GROUP
+
+
+@compiled
+def _sweep_tree(steps: Any, at: int, end: int, sets: Any, lanes: Any, into: int) -> None:
+    """Leaves each candidate's leaf in that row of `lanes`. Until then the labels stay in registers."""
     labels, rows, count = _first_labels(), len(lanes) // TREE_BLOCK, len(sets) // SET_BYTES
-    while at < end:
+    while True:
+        # Most steps are these. Read byte by byte, their operands go straight from memory into vectors.
+        while at < end and steps[_u(at + _KIND)] == SweepStep.MOVE and _row_of(steps, at) < rows:
+            labels = _move_in_range(labels, steps, at, lanes, _row_of(steps, at) * TREE_BLOCK, steps, at)
+            at += _STEP_BYTES
+        if at >= end:
+            break
         step = _word(steps, at)
         row, kind, number = (step & 0xFFFF) * TREE_BLOCK, step >> 32 & 0xFF, step >> 40 & 0xFFFFFF
         require(step & 0xFFFF < rows)
-        if kind == SweepStep.MOVE:
-            labels = _move_in_range(labels, steps, at, lanes, row, steps, at)
-        elif kind == SweepStep.JUMP:
+        if kind == SweepStep.JUMP:
             if np.int8(lanes[_u(row)] + number) <= np.int8(number >> 8):
                 at += (step >> 16 & 0xFFFF) * _STEP_BYTES
         elif kind == SweepStep.MARK:
@@ -267,7 +290,20 @@ def _sweep_tree(steps: Any, at: int, end: int, sets: Any, lanes: Any) -> None:
                 if sets[_u(number * SET_BYTES + (bin_ & 15) + (bin_ >> 7) * 16)] >> (bin_ >> 4 & 7) & 1:
                     at += (step >> 16 & 0xFFFF) * _STEP_BYTES
         at += _STEP_BYTES
-    _store_labels(lanes, labels)
+    _store_labels(lanes, into * TREE_BLOCK, labels)
+
+
+@compiled
+def _add_together(totals: Any, values: Any, terms: Any, term: int, lanes: Any, block: int) -> None:
+    """One term of each of the trees that were swept together, in their order, with one load and store of a total."""
+    for own in range(term, term + SWEPT_TOGETHER):
+        require(0 <= terms[2 * own + 1] <= len(values) - 256)
+    a, b, c, d = terms[2 * term + 1], terms[2 * term + 3], terms[2 * term + 5], terms[2 * term + 7]
+    for i in range(block):
+        total = totals[_u(i)] + values[_u(a + lanes[_u(i)])]
+        total = total + values[_u(b + lanes[_u(TREE_BLOCK + i)])]
+        total = total + values[_u(c + lanes[_u(2 * TREE_BLOCK + i)])]
+        totals[_u(i)] = total + values[_u(d + lanes[_u(3 * TREE_BLOCK + i)])]
 
 
 @compiled
@@ -284,26 +320,37 @@ def sweep_trees(call: int, rows: int) -> int:
     )
     trees, terms = argument(call, _TREES, np.int64), argument(call, _TERMS, np.int64)
     values, totals = argument(call, _VALUES, np.float32), argument(call, _TOTALS, np.float32)
-    require(len(trees) % _TREE_WORDS == 0 and len(lanes) >= TREE_BLOCK)
+    require(len(trees) % _TREE_WORDS == 0 and len(lanes) >= SWEPT_TOGETHER * TREE_BLOCK)
     for first in range(0, rows, TREE_BLOCK):
-        block, keeps_least, row, at, term = min(TREE_BLOCK, rows - first), _begin_block(call), 1, 0, 0
+        block, keeps_least, row, at, term = min(TREE_BLOCK, rows - first), _begin_block(call), SWEPT_TOGETHER, 0, 0
         for number in range(_FIRST_BINS, array_count(call)):
             row = _transpose(call, number, argument(call, number, np.uint8), first, block, lanes, row, 1)
-        for tree in range(0, len(trees), _TREE_WORDS):
-            end, terms_end = trees[tree + _NODE], trees[tree + _TERMS_END]
-            require(0 <= end <= len(steps) // _STEP_BYTES and terms_end <= len(terms) // 2)
-            _sweep_tree(steps, at, end * _STEP_BYTES, sets, lanes)
-            at = end * _STEP_BYTES
-            while term < terms_end:
-                output, table = terms[2 * term], terms[2 * term + 1]
-                require(0 <= output < len(totals) // TREE_BLOCK and 0 <= table <= len(values) - 256)
-                own = output * TREE_BLOCK
-                if has_wide_vectors() and trees[tree + _LEAVES] <= LEAF_GROUP and not keeps_least:
-                    for i in range(0, block, DENSE_BLOCK):
-                        store(totals, own + i, load(totals, own + i) + _pick_leaves(values, table, lanes, i))
-                else:
-                    _add_leaves(totals, own, values, table, lanes, block, keeps_least)
-                term += 1
+        for group in range(0, len(trees), SWEPT_TOGETHER * _TREE_WORDS):
+            size = min(SWEPT_TOGETHER, (len(trees) - group) // _TREE_WORDS)
+            is_plain = size == SWEPT_TOGETHER and len(totals) == TREE_BLOCK and not keeps_least
+            for place in range(size):
+                tree = group + place * _TREE_WORDS
+                end, terms_end = trees[tree + _NODE], trees[tree + _TERMS_END]
+                require(0 <= end <= len(steps) // _STEP_BYTES and terms_end <= len(terms) // 2)
+                _sweep_tree(steps, at, end * _STEP_BYTES, sets, lanes, place)
+                at = end * _STEP_BYTES
+                is_plain &= terms_end == term + place + 1 and not _picks_leaves(trees[tree + _LEAVES])
+            if is_plain:
+                _add_together(totals, values, terms, term, lanes, block)
+                term += SWEPT_TOGETHER
+            for place in range(size):
+                tree, labels = group + place * _TREE_WORDS, place * TREE_BLOCK
+                while term < trees[tree + _TERMS_END]:
+                    output, table = terms[2 * term], terms[2 * term + 1]
+                    require(0 <= output < len(totals) // TREE_BLOCK and 0 <= table <= len(values) - 256)
+                    own = output * TREE_BLOCK
+                    if _picks_leaves(trees[tree + _LEAVES]) and not keeps_least:
+                        for i in range(0, block, DENSE_BLOCK):
+                            picked = _pick_leaves(values, table, lanes, labels + i)
+                            store(totals, own + i, load(totals, own + i) + picked)
+                    else:
+                        _add_leaves(totals, own, values, table, lanes[labels:], block, keeps_least)
+                    term += 1
         _end_block(call, first, block, keeps_least)
     return 0
 

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from rankplane.contract.errors import RankplaneError, RequestError, TooLargeError, UnavailableError
 from rankplane.contract.message_size import SMALL_MESSAGE_BYTES, SMALL_MESSAGE_TIMES, footprint, small_footprint
 from rankplane.contract.ranker_pb2 import RankRequest
+from rankplane.engine.request import WITHIN_LIMITS_BYTES, check_sizes
 from rankplane.pod.memory import NO_ROOM, RequestMemory, Reservation
 from rankplane.serving.api.direct_call import DirectCall
 
@@ -57,23 +58,29 @@ def unary(
 ) -> Any:
     """It parses the bytes itself, since gRPC would do so with no memory free, and answer UNKNOWN if that failed."""
 
+    def parse(payload: bytes) -> Request:
+        request = kind.FromString(payload)
+        if len(payload) > WITHIN_LIMITS_BYTES and isinstance(request, RankRequest):
+            check_sizes(request)
+        return request
+
     async def answer(payload: bytes, call: Call) -> bytes:
         try:
-            if len(payload) > SMALL_MESSAGE_BYTES:
+            if (length := len(payload)) > SMALL_MESSAGE_BYTES:
                 needs, request = footprint(kind.DESCRIPTOR, payload), None
-                size, parsed, held = needs.total, needs.parsed, len(payload)
+                size, parsed, held = needs.total, needs.parsed, length
             else:
-                request = kind.FromString(payload)
+                request = parse(payload)
                 count = len(request.item_ids) or len(request.item_keys) if isinstance(request, RankRequest) else 0
-                size, parsed, held = small_footprint(payload, count), 0, SMALL_MESSAGE_TIMES * len(payload)
+                size, parsed, held = small_footprint(payload, count), 0, SMALL_MESSAGE_TIMES * length
             if (reservation := await memory.reserve(size, held, call.time_remaining)) is None:
-                is_cheap = len(payload) <= _ALWAYS_ANSWERED_BYTES or memory.has_room(_ROOM_TO_SPARE * parsed)
+                is_cheap = length <= _ALWAYS_ANSWERED_BYTES or memory.has_room(_ROOM_TO_SPARE * parsed)
                 if not (kind is RankRequest and is_cheap):
                     raise UnavailableError(NO_ROOM)
                 # With no time left it gets default scores at once, which take no more memory.
-                return await handle(request or kind.FromString(payload), _direct_call(call, 0, None))
+                return await handle(request or parse(payload), _direct_call(call, 0, None))
             try:
-                request = request or kind.FromString(payload)
+                request = request or parse(payload)
                 if not reservation.is_large:
                     return await handle(request, call)
                 reservation.size -= parsed  # which is now among the memory that is measured

@@ -23,7 +23,7 @@ _MOST_REQUESTS, _URGENT_REQUESTS = 32, 4
 _ENOUGH_SECONDS, _PATIENCE_SECONDS = 2.0, 4.0
 _REQUEST_SECONDS = 30.0
 _RECENT_BYTES_A_SCENE = 2 << 20
-# Larger requests take a while to copy, so one in a second is enough.
+# Copying takes a while, so one in a second is enough for large requests, and for any once there are all that are kept.
 _QUICK_COPY_BYTES, _COPY_EVERY_SECONDS = 32 << 10, 1.0
 
 
@@ -44,7 +44,7 @@ class RecentRequests:
         if (now := time.monotonic()) < self._resume_at.get(scene, 0):
             return
         kept, copy = self._kept[scene], request.SerializeToString()
-        if len(copy) > _QUICK_COPY_BYTES:
+        if len(copy) > _QUICK_COPY_BYTES or len(kept) == _MOST_REQUESTS:
             self._resume_at[scene] = now + _COPY_EVERY_SECONDS
         if len(copy) <= _RECENT_BYTES_A_SCENE:
             kept.append(copy)

@@ -1,38 +1,31 @@
 """From a finished execution to the answer that telemetry records."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from rankplane.engine.context import Execution, Level, StepTiming
 from rankplane.engine.steps.predicting import NoScoresError
+from rankplane.tables.columns import named
 from rankplane.telemetry.answer import Answer, NodeTime
+
+_ran = attrgetter("ran")
 
 
 def answer_of(execution: Execution, release: str, scene: str, experiment: str, user: str, ended: float) -> Answer:
     context, ranked, nodes = execution.context, execution.ranked, node_times(execution.timings)
-    listed = ranked or execution.unscored
-    answer = Answer(
-        release=release,
-        scene=scene,
-        experiment=experiment,
-        user=user,
-        candidates=context.candidates,
-        degradation=int(ranked.degradation if ranked else Level.DEFAULT),
-        error=execution.error is not None and not isinstance(execution.error, NoScoresError),
-        missed_deadline=execution.missed_deadline,
-        run_seconds=execution.helped_seconds + sum([node.ran for node in nodes]),
-        total_seconds=ended - context.arrived,
-        predictions={**ranked.predictions, "score": ranked.scores} if ranked else {},
-        positions=ranked.positions if ranked else None,
-        reached=ranked.reached if ranked else {},
-        order=listed.order or () if listed else (),
-        placements=listed.placements if listed else (),
-        skipped_pins=listed.skipped_pins if listed else {},
-        emptied=ranked.emptied if ranked else False,
-        coverage=ranked.coverage if ranked else (),
-        nodes=nodes,
-        late_nodes=list(execution.late),
-        request_id=context.request.request_id,
-    )
+    answer = Answer(release, scene, experiment, user, context.candidates, int(Level.DEFAULT))
+    answer.error = execution.error is not None and not isinstance(execution.error, NoScoresError)
+    answer.missed_deadline, answer.total_seconds = execution.missed_deadline, ended - context.arrived
+    answer.nodes, answer.late_nodes, answer.request_id = nodes, list(execution.late), context.request.request_id
+    answer.run_seconds = sum(map(_ran, nodes))
+    if ranked:
+        answer.degradation, answer.predictions = int(ranked.degradation), {**ranked.predictions, "score": ranked.scores}
+        answer.positions, answer.reached = ranked.positions, ranked.reached
+        answer.emptied, answer.coverage = ranked.emptied, ranked.coverage
+        answer.run_seconds += ranked.helped_seconds
+    if listed := ranked or execution.unscored:
+        answer.order, answer.placements = listed.order or (), listed.placements
+        answer.skipped_pins = listed.skipped_pins
     if execution.interleaved:
         answer.sides, answer.rival, answer.not_interleaved, answer.variant = execution.interleaved
     return answer
@@ -43,5 +36,5 @@ def node_times(timings: Iterable[StepTiming]) -> list[NodeTime]:
     for node, _, started, queued, ran, _ in timings:
         if earlier := times.get(node):
             started, queued, ran = earlier.started, earlier.queued + queued, earlier.ran + ran
-        times[node] = NodeTime(node, started, queued, ran)
+        times[node] = named(NodeTime, (node, started, queued, ran))
     return list(times.values())

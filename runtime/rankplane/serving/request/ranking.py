@@ -18,7 +18,7 @@ from rankplane.contract.scenes import Scene
 from rankplane.engine.admission.dispatch import Dispatcher
 from rankplane.engine.context import Execution, Level, Ranked, RequestContext
 from rankplane.engine.executor import Executor
-from rankplane.engine.request import check_request
+from rankplane.engine.request import check_shape, check_sizes
 from rankplane.engine.steps.ordering import Ordering
 from rankplane.engine.steps.predicting import NoScoresError
 from rankplane.engine.steps.screening import Screen
@@ -148,6 +148,7 @@ class Ranking:
 
     async def explain(self, request: RankRequest, only: Sequence[int]) -> dict[str, Any]:
         """As `rank` would answer with time to spare, leaving no trace in metrics or gates."""
+        check_sizes(request)
         arrival = self._arrive(request, None)
         release = arrival.route.release
         if release is None:
@@ -176,7 +177,7 @@ class Ranking:
 
     def _arrive(self, request: RankRequest, call: Call | None) -> _Arrival:
         arrived, routes = time.monotonic(), self._reconciler.routes
-        check_request(request)
+        check_shape(request)
         if routes is None:
             raise UnavailableError(f"this pod is not ready: {self._reconciler.not_ready()}")
         scene = routes.scene(request.scene)

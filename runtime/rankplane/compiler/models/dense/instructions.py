@@ -91,16 +91,19 @@ class DenseProgram:
                 offset = int(right[0, 0] - each.results[0])
                 if offset >= 0 and np.array_equal(each.results[offset : offset + right.size], right.ravel()):
                     self._spend(operands=left.size, operations=left.size * right.shape[1])
-                    return self._products(DenseOp.PRODUCT, left, right.shape[1], each.source, offset)
+                    return self._products(DenseOp.PRODUCT, left, right.shape[1], each.source, offset, right.shape[1])
         return None
 
     def _in_panels(self, op: DenseOp, left: Array, weights: Array) -> Array:
-        panels = np.split(weights, range(DENSE_PANEL, weights.shape[1], DENSE_PANEL), axis=1)
-        return np.concatenate([self._products(op, left, each.shape[1], each.ravel(), 0) for each in panels], axis=-1)
+        """The last panel is filled up, which is quicker than two or more columns by themselves."""
+        width, padding = weights.shape[1], -weights.shape[1] % DENSE_PANEL
+        panels = np.pad(weights, [(0, 0), (0, padding)]).reshape(len(weights), -1, DENSE_PANEL).swapaxes(0, 1)
+        computed = width if width % DENSE_PANEL == 1 else width + padding
+        return self._products(op, left, computed, panels.ravel(), 0, DENSE_PANEL)[..., :width]
 
-    def _products(self, op: DenseOp, left: Array, width: int, source: str | Array, offset: int) -> Array:
+    def _products(self, op: DenseOp, left: Array, width: int, source: str | Array, *place: int) -> Array:
         rows = left.reshape(-1, 1, left.shape[-1])
-        results = [self._add(op, width, row, self._is_shared[row].all(), source, offset, width) for row in rows]
+        results = [self._add(op, width, row, self._is_shared[row].all(), source, *place) for row in rows]
         return np.reshape(results, (*left.shape[:-1], width))
 
     def _spend(self, weight_bytes: int = 0, operands: int = 0, operations: int = 0) -> None:
@@ -131,9 +134,9 @@ class DenseProgram:
             elif isinstance(source, str):
                 array = FIRST_DENSE_MATRIX + len(outputs) + inputs.index(source) if source else 0
             else:
-                if id(source) not in places:  # A panel serves every step of a sequence.
+                if id(source) not in places:  # The same weights serve every step of a sequence.
                     places[id(source)] = stored
-                    weights.append(np.pad(source.view(np.int32), (0, -len(source) % DENSE_PANEL)))
+                    weights.append(source.view(np.int32))
                     stored += len(weights[-1])
                 array, offset = DENSE_WEIGHTS, offset + places[id(source)]
             code.append((op, once, first, len(results), operands.shape[1], array, offset, stride))
@@ -155,10 +158,8 @@ class DenseProgram:
                 continue
             if each.op > DenseOp.INTEGER_PRODUCT:
                 kept.append(each._replace(results=each.results[wanted], operands=each.operands[wanted]))
-            else:  # neighbouring columns
-                kept.append(
-                    each._replace(results=each.results[wanted[0] : wanted[-1] + 1], offset=each.offset + wanted[0])
-                )
+            else:
+                kept.append(_with_columns(each, int(wanted[0]), int(wanted[-1]) + 1))
             is_read[kept[-1].operands] = True
         return kept[::-1]
 
@@ -180,3 +181,12 @@ class DenseProgram:
         if count > _MOST_SLOTS:
             raise UnsuitedError
         return slot_of, count
+
+
+def _with_columns(whole: _Instruction, start: int, stop: int) -> _Instruction:
+    """A load or a product for only these neighbouring columns, or for the panels that have them."""
+    step = 1
+    if whole.stride == DENSE_PANEL:
+        start, stop = start - start % DENSE_PANEL, stop + -stop % DENSE_PANEL
+        step = whole.operands.shape[1] + 2 * (whole.op is DenseOp.INTEGER_PRODUCT)
+    return whole._replace(results=whole.results[start:stop], offset=whole.offset + start * step)

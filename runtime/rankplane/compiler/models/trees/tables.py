@@ -9,7 +9,7 @@ from rankplane.compiler.models.calls import KernelCall
 from rankplane.compiler.models.trees.bins import CHANNEL_STRIDE, FeatureMatrix, Tests, as_tests, binners, channel_count
 from rankplane.compiler.models.trees.ensemble import Ensemble
 from rankplane.engine.models.plan import Buffer
-from rankplane.kernels.codes import TREE_BLOCK, WALKED_SET, Kernel, SweepStep
+from rankplane.kernels.codes import SWEPT_TOGETHER, TREE_BLOCK, WALKED_SET, Kernel, SweepStep
 from rankplane.tables.columns import Array
 
 _LABELS = 256
@@ -46,7 +46,7 @@ class _TooLargeError(Exception):
 def lay_out(ensemble: Ensemble, sources: Sequence[FeatureMatrix]) -> Forest:
     tests, values = as_tests(ensemble), _leaf_values(ensemble)
     try:
-        kernel, dtype, own_rows = Kernel.SWEEP_TREES, "uint8", 1
+        kernel, dtype, own_rows = Kernel.SWEEP_TREES, "uint8", SWEPT_TOGETHER
         calls, channels = binners(tests, sources, np.dtype(dtype), ensemble.rounds_integers)
         shared = {feature for source in sources if source.is_shared for feature in source.columns}
         layout = _swept(ensemble, tests, {feature: own_rows + at for feature, at in channels.items()}, shared, values)
