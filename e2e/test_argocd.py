@@ -195,7 +195,8 @@ class TestUnderLoad:
         status, _, events = described.partition("\nStatus:")[2].partition("\nEvents:")
         whole, status, events = (len(text.splitlines()) for text in (described, status, events))
         print(f"kubectl describe has {whole} lines: {status} of status and {events} of events")
-        assert status < 150
+        print(described)
+        assert status < 150 and events < 25 and "(x" in described
         revert(argo)
 
     def test_no_call_failed_or_met_the_bad_model(self, traffic):

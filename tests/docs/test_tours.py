@@ -25,13 +25,27 @@ TOURS = {page.name: tour for page in PAGES if (tour := [each for each in blocks(
 KEEPS_RUNNING = re.compile(r"(rankplane (up|load|.*--watch)|visitors\.py)\b.*\n\Z")
 
 
+@pytest.fixture
+def checkout():
+    return Path(sys.executable).parent
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Only what the README installs, in an environment of its own."""
+    folder, lock = tmp_path_factory.mktemp("wheel"), ROOT / "requirements.lock"
+    uv = partial(subprocess.run, check=True, cwd=folder)
+    uv(["uv", "build", "--quiet", "--wheel", "--build-constraints", lock, "--out-dir", folder, ROOT])
+    uv(["uv", "venv", "--quiet", "--python", sys.executable, "venv"])
+    (built,) = folder.glob("*.whl")
+    uv(["uv", "pip", "install", "--quiet", "--python", "venv/bin/python", "--constraint", lock, f"{built}[train]"])
+    return folder / "venv/bin"
+
+
 @contextmanager
 def terminal(script, folder, log):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with log.open("w") as output:
-        shell = subprocess.Popen(
-            ["bash", "-euc", script], cwd=folder, env=environment, stdout=output, stderr=output, process_group=0
-        )
+        shell = subprocess.Popen(["bash", "-euc", script], cwd=folder, stdout=output, stderr=output, process_group=0)
     try:
         yield shell
     finally:
@@ -65,8 +79,16 @@ def succeeds(script, folder, log, expected):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("page", ["README.md", *(pytest.param(each, marks=pytest.mark.long) for each in [*TOURS][1:])])
-def test_a_reader_can_follow_the_page(page, tmp_path):
+@pytest.mark.parametrize(
+    ("page", "installed"),
+    [
+        ("README.md", "checkout"),
+        *(pytest.param(page, "checkout", marks=pytest.mark.long) for page in [*TOURS][1:]),
+        *(pytest.param(page, "wheel", marks=pytest.mark.long) for page in ("README.md", "quickstart.md")),
+    ],
+)
+def test_a_reader_can_follow_the_page(page, installed, tmp_path, request, monkeypatch):
+    monkeypatch.setenv("PATH", str(request.getfixturevalue(installed)), prepend=os.pathsep)
     folder = tmp_path / "checkout"
     shutil.copytree(ROOT / "examples", folder / "examples")
     shown_ports = {port for block in TOURS[page] for port in re.findall(r"-port (\d+)", block.text)}

@@ -37,17 +37,17 @@ def test_a_request_makes_at_most_fifty_calls_of_python(shop):
     handler, payload = shop._ranker.methods["Rank"].unary_unary, request.SerializeToString()
 
     async def calls_of_a_request():
-        """Until one is answered without a wait, as on an idle pod, and was not sampled for coverage."""
+        """Until one is answered without a wait, as on an idle pod, but not the first or one sampled for coverage."""
         for _ in range(500):
             await asyncio.sleep(0.002)
             reply = RankResponse.FromString(await counted(handler(payload, GrpcContext()), calls := []))
             assert not reply.provenance.degradation and len(reply.scores) == len(request.item_ids)
-            if "Score.__call__" in calls and "publish_coverage" not in calls:
+            if "Score.__call__" in calls and not {"publish_coverage", "_Spares.__init__", "_doubts"} & set(calls):
                 break
         return calls
 
     calls = shop._wait_for(calls_of_a_request())
-    assert "Score.__call__" in calls and len(calls) <= 50, calls
+    assert "Score.__call__" in calls and len(calls) <= 50, " ".join(calls)
 
 
 async def counted(answer, calls):

@@ -110,7 +110,8 @@ def test_files_share_a_connection_and_a_cut_download_resumes(minio, monkeypatch)
     object_store.upload(b"hello", small)
     with cutting_proxy(minio, after=8 << 20) as (url, passed):
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
-        assert [object_store.read(small) for _ in range(5)] == [b"hello"] * 5 and len(passed) == 1
+        assert [object_store.read(small) for _ in range(5)] == [b"hello"] * 5
+        assert len(passed) <= 2  # A read may begin before the last one's connection is back in the pool.
         assert b"".join(object_store.chunks(large)) == content
         assert len(passed) >= 3 and sum(passed) < 1.3 * len(content)
 

@@ -59,7 +59,7 @@ rules:
     resources: [rankservices/status, modelbundles/status, experimentplans/status]
     verbs: [patch]
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   # Each service's admin token.
   - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
   # Each service's record and boot file.

@@ -3,6 +3,8 @@
 import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from rankplane.contract.errors import InvalidError, RankplaneError, UnavailableError, suggestion
@@ -15,9 +17,28 @@ from rankplane.resources.resolve import newest, resolve
 from rankplane.resources.service import RankService
 from rankplane.storage.cache import Cache
 from rankplane_cli.check.contents import Contents
-from rankplane_cli.check.findings import Findings
 from rankplane_operator.rollout.experiments.admission import check_plan, variant_of
 from rankplane_operator.rollout.release.checks import check_release, check_service
+
+
+@dataclass
+class Findings:
+    """What a check found, and what it could not look at."""
+
+    resources: int
+    problems: list[str]
+    unchecked: list[str]
+    warnings: list[str]
+
+    @contextmanager
+    def about(self, place: str) -> Iterator[None]:
+        """Notes an error raised inside, and goes on after the block."""
+        try:
+            yield
+        except InvalidError as error:
+            self.problems.append(f"{place}: {error}")
+        except UnavailableError as error:
+            self.unchecked.append(f"{place}: {error}")
 
 
 def check_files(paths: Sequence[Path], say: Callable[[str], None], runs_models: bool = False) -> Findings:
@@ -32,7 +53,7 @@ def check_files(paths: Sequence[Path], say: Callable[[str], None], runs_models: 
 class _Check:
     def __init__(self, declared: Declared, contents: Contents) -> None:
         self._declared, self._contents = declared, contents
-        self._findings = Findings(len(declared.resources), list(declared.problems))
+        self._findings = Findings(len(declared.resources), list(declared.problems), [], [])
         self._bundles, self._services = declared.of_kind(ModelBundle), declared.of_kind(RankService)
 
     def run(self) -> Findings:

@@ -4,13 +4,12 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rankplane.contract.errors import InvalidError, UnavailableError
+from rankplane.contract.errors import InvalidError, RankplaneError, UnavailableError
 from rankplane_cli.options import Context, Files, Namespace, Service, State, check_output, duration_seconds
 
 if TYPE_CHECKING:
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Fill counters from past events, and erase a user.", no_args_is_help=True)
 
 _EVENTS_HELP = "A table of past events: type, item_id or item_key, time_unix_ms, and what else an event has."
-_IDLE_SECONDS = 10
 
 
 @app.command()
@@ -130,40 +128,22 @@ def _with_counters(service: "RankService") -> "Events":
 def _connected(
     name: str, state: Path | None, namespace: str | None, context: str | None
 ) -> "Iterator[tuple[RankService, EventStore]]":
-    from http.client import HTTPConnection, HTTPException
-
     from rankplane.contract.pod import EVENT_STORE_PATH
     from rankplane.events.remote import RemoteStore
     from rankplane_cli.backend import connect
+    from rankplane_cli.backend.admin import AdminCalls, ready_ranker
 
     backend = connect(state, namespace, context)
     service = backend.service(name)
     if service.events is None:
         raise InvalidError(f"{name} has no event store, since it has no spec.events.")
-    if (pod := next((each.name for each in service.status.pods if each.ready and not each.tower), None)) is None:
-        raise UnavailableError(f"No ranker of {name} is ready to reach its event store. {service.status.message}")
-    opened: tuple[HTTPConnection, str] | None = None
-    used_at = 0.0
+    admin = AdminCalls(backend, name, ready_ranker(service))
 
     def call(body: bytes) -> bytes:
-        nonlocal opened, used_at
         try:
-            # A forwarded port that was left idle may have been closed.
-            if opened is None or time.monotonic() - used_at > _IDLE_SECONDS:
-                opened = backend.admin(name, pod)
-                connections.enter_context(closing(opened[0]))
-            connection, token = opened
-            connection.request("POST", EVENT_STORE_PATH, body, {"Authorization": f"Bearer {token}"})
-            answer = connection.getresponse()
-            content, used_at = answer.read(), time.monotonic()
-        except (OSError, HTTPException) as error:
-            raise UnavailableError(f"Pod {pod} did not answer: {error}. It is safe to run the command again.") from None
-        if answer.status != HTTPStatus.OK:
-            cause = content.decode(errors="replace").rstrip(".")
-            raise UnavailableError(
-                f"Pod {pod} cannot use the event store: {cause}. It is safe to run the command again."
-            )
-        return content
+            return admin.post(EVENT_STORE_PATH, body)
+        except RankplaneError as error:
+            raise UnavailableError(f"{str(error).rstrip('.')}. It is safe to run the command again.") from None
 
-    with ExitStack() as connections:
+    with closing(admin):
         yield service, RemoteStore(call)

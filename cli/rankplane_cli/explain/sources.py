@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
-from http import HTTPStatus
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -18,7 +16,7 @@ from google.protobuf import json_format
 from rankplane.bundles.fetch import fetch_and_compare
 from rankplane.bundles.manifest import MANIFEST_FILE, MAX_MANIFEST_BYTES, parse_manifest
 from rankplane.bundles.warmup import read_requests
-from rankplane.contract.errors import InvalidError, RankplaneError, UnavailableError
+from rankplane.contract.errors import InvalidError, UnavailableError
 from rankplane.contract.pod import CONTRIBUTIONS_PATH, EXPLAIN_PATH, PROGRAM_PATH
 from rankplane.contract.ranker_pb2 import Degradation, RankRequest
 from rankplane.contract.release import BundleRef, CandidatePair
@@ -28,6 +26,7 @@ from rankplane.storage.cache import Cache
 from rankplane.telemetry.dump_format import DECISIONS, FEATURE_PREFIX, LATE_NODES, NO_NODE, PREDICTION_PREFIX, as_json
 from rankplane.telemetry.dump_reader import read_request
 from rankplane_cli.backend import Backend
+from rankplane_cli.backend.admin import AdminCalls, ready_ranker
 
 Explanation = dict[str, Any]
 _Rows = Mapping[int, Mapping[str, Any]]
@@ -93,24 +92,11 @@ class LiveService:
         if self._pod:
             return self._pod
         service = self._backend.service(self._name)
-        group = service.spec.group_of(scene or service.spec.scenes[0].name)
-        for pod in service.status.pods:
-            if pod.ready and not pod.tower and (pod.group or "") == group:
-                return pod.name
-        raise UnavailableError(f"No ranker of {service.name} is ready. {service.status.message}")
+        return ready_ranker(service, service.spec.group_of(scene or service.spec.scenes[0].name))
 
     def _post(self, pod: str, path: str, body: str) -> dict[str, Any]:
-        try:
-            connection, token = self._backend.admin(self._name, pod)
-            with closing(connection):
-                connection.request("POST", path, body.encode(), {"Authorization": f"Bearer {token}"})
-                answer = connection.getresponse()
-                content = answer.read()
-        except (OSError, HTTPException) as error:
-            raise UnavailableError(f"Pod {pod} did not answer: {error}") from None
-        if answer.status != HTTPStatus.OK:
-            raise RankplaneError(f"Pod {pod} refused the request: {content.decode(errors='replace')}")
-        return dict(json.loads(content))
+        with closing(AdminCalls(self._backend, self._name, pod)) as admin:
+            return dict(json.loads(admin.post(path, body.encode())))
 
 
 def _bundle_at(uri: str) -> tuple[str, BundleRef]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from rankplane.contract.assignment import Assignment
 from rankplane.contract.base import CONTRACT_VERSION, digest
 from rankplane.contract.pod import GRPC_PORT
-from rankplane.resources.meta import API_VERSION, GROUP, timestamp
+from rankplane.resources.meta import API_VERSION, GROUP
 from rankplane.resources.service import RankService
 from rankplane.resources.shape import Autoscaling
 from rankplane_operator.cluster import kinds
@@ -22,7 +22,6 @@ from rankplane_operator.cluster.pods import image_of, refuses_its_template
 from rankplane_operator.cluster.pools import Pool, headless_name
 from rankplane_operator.cluster.settings import OperatorSettings
 from rankplane_operator.cluster.stored import BOOT_KEY, boot_name
-from rankplane_operator.rollout.state.decision import StatusEvent
 
 # The template as we applied it, without the API server's defaults and other writers' fields.
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
@@ -100,23 +99,6 @@ def pool_manifests(pool: Pool, template: Document, live: Document | None) -> lis
         _disruption_budget(pool),
         *([_autoscaler(pool, pool.autoscaling)] if pool.autoscaling else []),
     ]
-
-
-def event_manifest(event: StatusEvent, now: float) -> Document:
-    about, time = event.about, timestamp(now)
-    place = {"namespace": about.metadata.namespace}
-    return kinds.EVENT.document(
-        {"generateName": f"{about.name[:200]}-", **place},
-        involvedObject={"apiVersion": API_VERSION, "kind": about.kind, "name": about.name, "uid": about.metadata.uid}
-        | place,
-        type=event.type,
-        reason=event.reason,
-        message=event.message,
-        source={"component": "rankplane"},
-        firstTimestamp=time,
-        lastTimestamp=time,
-        count=1,
-    )
 
 
 def _deployment(pool: Pool, template: Document, live: Document | None) -> Document:

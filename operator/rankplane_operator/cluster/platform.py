@@ -14,11 +14,11 @@ from rankplane.resources.service import RankService
 from rankplane_operator.cluster import kinds
 from rankplane_operator.cluster.api_server import ApiRefusedError, ApiServer
 from rankplane_operator.cluster.children import Children
+from rankplane_operator.cluster.events import EventSeries
 from rankplane_operator.cluster.informer import Entry, InformerCache
 from rankplane_operator.cluster.kinds import POOL_LABEL, RESOURCES, TOWER_LABEL, Document, annotation, label
 from rankplane_operator.cluster.manifests import (
     boot_manifest,
-    event_manifest,
     has_our_contract,
     has_shape,
     keeps_image,
@@ -60,7 +60,7 @@ class ClusterPlatform:
         self._namespace, self._name = namespace, name
         self._children = Children(shared.api, shared.informer, namespace, name)
         self._record, self._token = StoredRecord(shared.api, shared.informer), AdminToken(shared.api)
-        self._refusal = ""
+        self._events, self._refusal = EventSeries(), ""
 
     async def observe(self) -> Observed | None:
         PASSES.inc()
@@ -112,7 +112,7 @@ class ClusterPlatform:
             log.info("%s: %s", event.reason, event.message, extra={"service": f"{self._namespace}/{self._name}"})
             self._notifier.notify(event)
             try:
-                await self._api.create(kinds.EVENT, event_manifest(event, time.time()))
+                await self._api.apply(kinds.EVENT, self._events.manifest(event, time.time()))
             except UnavailableError as error:
                 log.warning("An event was lost: %s", error)
 

@@ -64,10 +64,10 @@ def request_values(request: RankRequest, names: Collection[str], unix_time: floa
     context: Mapping[str, Value] = request.context
     values: dict[str, Any] = {}
     for name in names:
-        if name in context and (kind := (value := context[name]).WhichOneof("kind")):
+        if (value := context.get(name)) and (kind := value.WhichOneof("kind")):
             values[name] = getattr(value, kind).values[:] if kind in LIST_KINDS else getattr(value, kind)
-    if request.user_id:
-        values["user_id"] = request.user_id
+    if user := request.user_id:
+        values["user_id"] = user
     if TIME_IN_CONTEXT in names and values.get(TIME_IN_CONTEXT) is None:
         values[TIME_IN_CONTEXT] = int(unix_time)
     return values

@@ -4,7 +4,6 @@ Native code runs instruction after instruction without the GIL. It returns to Py
 Runtime or work on text, and when an instruction has a fault to report. `assembler.py` writes programs.
 """
 
-import copy
 import ctypes
 import math
 import struct
@@ -79,6 +78,10 @@ class Program:
     constants: object
     """Keeps alive what the code has the addresses of."""
 
+    def __post_init__(self) -> None:
+        self.register_words = codes.HEADER_WORDS + codes.RECORD_WORDS * len(self.call_outs)
+        self.slots[TICKS] = np.zeros(len(self.steps))
+
     def __str__(self) -> str:
         return self.listing
 
@@ -119,14 +122,14 @@ class Frame:
         self.deadline, self.helped_seconds = math.inf, 0.0
         self.memos: dict[Any, Any] = {}
         """What call-outs keep from one batch for the next."""
-        spare, size = _spares.memory, codes.HEADER_WORDS + codes.RECORD_WORDS * len(program.call_outs)
+        spare, size = _spares.memory, program.register_words
         registers, arena = spare.pop() if spare else (np.empty(size, np.int64), np.empty(_FIRST_WORDS, np.int64))
         if len(registers) < size:
             registers = np.empty(size, np.int64)
         self.words: Any = registers.data
         _SETTINGS.pack_into(self.words, 0, *settings, 0, -1, piece_seconds)
         self.slots = slots = program.slots.copy()
-        slots[REGISTERS], slots[ARENA], slots[TICKS] = registers, arena, np.zeros(len(program.steps))
+        slots[REGISTERS], slots[ARENA], slots[TICKS] = registers, arena, slots[TICKS].copy()
 
     @property
     def fault(self) -> list[int]:
@@ -223,4 +226,6 @@ class Frame:
 
 def copied(value: Any) -> Any:
     """Of a register's view, to outlast the call-out."""
-    return Ragged(value.offsets.copy(), value.values.copy()) if type(value) is Ragged else copy.copy(value)
+    if type(value) is Ragged:
+        return Ragged(value.offsets.copy(), value.values.copy())
+    return value.copy() if type(value) is np.ndarray else value

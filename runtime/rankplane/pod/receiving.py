@@ -57,13 +57,18 @@ class Receiver:
         parse = method.request_deserializer or bytes
 
         async def answer(_: Any, call: Call) -> Any:
-            return await method.unary_unary(parse(await self._required(await self._receive(call), call)), call)
+            if (message := await self._receive(call)) is grpc.aio.EOF:
+                await _refuse_empty(call)
+            answering, message = method.unary_unary(parse(message), call), None  # It may let go of a large one.
+            return await answering
 
         return grpc.stream_unary_rpc_method_handler(answer, None, method.response_serializer)
 
     async def query(self, kind: type[Message], call: Call) -> Any:
         """The one message of a health check."""
-        return await self._required(await anext(self.queries(kind, call), grpc.aio.EOF), call)
+        if (message := await anext(self.queries(kind, call), None)) is None:
+            await _refuse_empty(call)
+        return message
 
     async def queries(self, kind: type[Message], call: Call) -> AsyncIterator[Any]:
         while (payload := await self._receive(call, is_query=True)) is not grpc.aio.EOF:
@@ -75,11 +80,6 @@ class Receiver:
             if query is None:
                 await call.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the request is not a short {kind.__name__}")
             yield query
-
-    async def _required(self, message: Any, call: Call) -> Any:
-        if message is grpc.aio.EOF:
-            await call.abort(grpc.StatusCode.INTERNAL, "the call brought no message")
-        return message
 
     async def _receive(self, call: Call, is_query: bool = False) -> Any:
         if is_query and len(self._queries) < _QUERY_TURNS:
@@ -151,3 +151,7 @@ class Receiver:
     async def _refuse(self, call: Call, message: str) -> NoReturn:
         self._refused(grpc.StatusCode.UNAVAILABLE)
         await call.abort(grpc.StatusCode.UNAVAILABLE, message)
+
+
+async def _refuse_empty(call: Call) -> NoReturn:
+    await call.abort(grpc.StatusCode.INTERNAL, "the call brought no message")

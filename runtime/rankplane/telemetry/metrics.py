@@ -37,10 +37,6 @@ class _RecentMean:
         self.sum, self.count = 0.0, 0
         self._marks = deque([(0.0, 0.0, 0)], maxlen=RECENT_SECONDS + 2)
 
-    def observe(self, value: float) -> None:
-        self.sum += value
-        self.count += 1
-
     def read(self, now: float) -> float:
         if now - self._marks[-1][0] >= 1:
             self._marks.append((now, self.sum, self.count))
@@ -79,9 +75,12 @@ class Metrics:
         traffic.observe(answer, queued)
         # Experiments wait behind the main traffic on purpose, which is no reason to add pods.
         if not answer.experiment:
-            self._queue_delay.observe(queued)
+            self._queue_delay.sum += queued
+            self._queue_delay.count += 1
             for node, _, waited, ran in answer.nodes:
-                self._node_latency[answer.scene, node].observe(waited + ran)
+                latency = self._node_latency[answer.scene, node]
+                latency.sum += waited + ran
+                latency.count += 1
 
     def observe_outcome(self, outcome: Outcome, before: Outcome | None = None) -> None:
         """All that is known of one real answer. It replaces `before`, which some pod has observed."""

@@ -21,7 +21,7 @@ SECONDS = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05,
 PREDICTIONS = (0.0001, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 10, 100, 1000)
 # The predictions of one request in this many go into their histogram.
 PREDICTION_SAMPLING = 8
-_FOLDED_REQUESTS = 32 * PREDICTION_SAMPLING
+_FOLDED_REQUESTS, _MOST_NOTED = 32 * PREDICTION_SAMPLING, 4096
 _FEEDBACK = {
     "requests": "Requests that got feedback.",
     "shown": "Scored candidates that were shown.",
@@ -62,12 +62,16 @@ class Histogram:
         self._noted = array("d")
         self.observe = self._noted.append
 
-    def fold(self) -> None:
-        if self._noted:
-            self.observe_all(np.array(self._noted))
-            del self._noted[:]
-
     def observe_all(self, values: Array) -> None:
+        self._noted.frombytes(values.astype(np.float64).tobytes())
+        if len(self._noted) > _MOST_NOTED:
+            self.fold()
+
+    def fold(self) -> None:
+        if not self._noted:
+            return
+        values = np.array(self._noted)
+        del self._noted[:]
         finite = values[np.isfinite(values)]
         counts = np.bincount(np.searchsorted(self.bounds, finite), minlength=len(self.counts))
         self.counts = (counts + self.counts).tolist()
@@ -146,7 +150,7 @@ class Traffic:
         yield waits
 
     def _fold(self) -> None:
-        for histogram in (self.total, self.run, self.queue, *self.node_run.values()):
+        for histogram in (self.total, self.run, self.queue, *self.node_run.values(), *self.predictions.values()):
             histogram.fold()
 
     def _counters(self) -> Iterator[tuple[str, str, Labels, Samples]]:

@@ -99,7 +99,7 @@ class Computation:
     """Outputs for some rows. What they need of each item is set apart as `operands`, to be stored."""
 
     def __init__(self, outputs: Outputs, stores_items: bool = True) -> None:
-        self.outputs = outputs
+        self.outputs, self._names = outputs, list(outputs.types)
         reached = in_order(outputs.nodes, lambda node: node.scope is not Scope.ITEM)
         stored = [node for node in reached if stores_items and node.scope is Scope.ITEM]
         self.operands: ItemColumns | None
@@ -110,7 +110,7 @@ class Computation:
     ) -> dict[str, Any]:
         """As a program of its own. Behaviour sequences read `items`."""
         outputs = self.program.evaluate(once, by_row, take, items, np.empty(rows, np.uint8))
-        return dict(zip(self.outputs.types, outputs, strict=True))
+        return dict(zip(self._names, outputs, strict=True))
 
     @cached_property
     def program(self) -> Program:

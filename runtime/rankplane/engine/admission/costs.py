@@ -25,7 +25,7 @@ class Costs:
         self._recent: list[deque[float]] = [deque(maxlen=_REMEMBERED) for _ in Level]
         self._medians = [0.0 for _ in Level]
         self._measured = [0.0 for _ in Level]
-        self._sizes: deque[int] = deque(maxlen=_REMEMBERED)
+        self._limits: deque[int] = deque(maxlen=_REMEMBERED)
         self.usual_limit = math.inf
         """No request of fewer candidates is outsized."""
         self._weight = lru_cache(_WEIGHTS_KEPT)(partial(_weight, truncate_to, last_phase))
@@ -40,9 +40,10 @@ class Costs:
         return candidates >= self.usual_limit and not 0 < self.estimate(Level.FULL, candidates, now) < _QUICK_SECONDS
 
     def observe(self, level: Level, candidates: int, seconds: float, now: float) -> None:
-        self._sizes.append(candidates)
-        self.usual_limit = _OUTSIZED_TIMES * (sorted(self._sizes)[(len(self._sizes) - 1) // 2] + _OVERHEAD_CANDIDATES)
-        recent = self._recent[level]
+        limits, recent, limit = self._limits, self._recent[level], _OUTSIZED_TIMES * (candidates + _OVERHEAD_CANDIDATES)
+        limits.append(limit)
+        if limit != self.usual_limit:  # One more of the median's size leaves it where it is.
+            self.usual_limit = sorted(limits)[(len(limits) - 1) // 2]
         recent.append(seconds / self._weight(level, candidates))
         self._medians[level], self._measured[level] = sorted(recent)[(len(recent) - 1) // 2], now
 

@@ -25,6 +25,7 @@ SEQUENCE_ITEMS = "/items"
 """Among the results of a scene with behaviour sequences, their PinnedItems."""
 
 _EVERY_POSITION = np.arange(MAX_CANDIDATES)
+_SINGLE, _DOUBLE = np.dtype("<f4"), np.dtype("<f8")
 
 
 class Candidates(NamedTuple):
@@ -169,9 +170,10 @@ def column_of(value: Value) -> Array | Sequence[Any]:
         return value.texts.values[:]
     if kind == "integers":
         return np.asarray(value.integers.values, np.int64)
-    if kind == "doubles":
-        return np.asarray(value.doubles.values, np.float64)
-    return np.asarray(value.numbers.values, np.float32)
+    # Packed floats are an array's own bytes, after a tag and their length. Protobuf takes five times as long for one.
+    floats, dtype = (value.doubles, _DOUBLE) if kind == "doubles" else (value.numbers, _SINGLE)
+    size = (count := len(floats.values)) * dtype.itemsize
+    return np.frombuffer(floats.SerializeToString(), dtype, count, size and 1 + (size.bit_length() + 6) // 7)
 
 
 def pick(column: Any, positions: Array | None) -> Any:

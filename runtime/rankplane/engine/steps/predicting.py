@@ -63,9 +63,10 @@ class ModelChoice:
 
     def publish(self, places: Mapping[str, int], frame: Frame, *vectors: Array) -> None:
         """`places` has the vector of each of the node's fields."""
-        copies = list(map(np.ndarray.copy, vectors))
+        copies, fields = tuple(map(np.ndarray.copy, vectors)), {}
+        for name, place in places.items():
+            fields[name] = copies[place]
         model = self.light if self.light and self.key in frame.results else self._main
-        fields = dict(zip(places, map(copies.__getitem__, places.values()), strict=True))
         frame.results[self.node] = named(Predicted, (fields, model))
 
 

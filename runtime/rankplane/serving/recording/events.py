@@ -7,12 +7,13 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 from prometheus_client.core import Metric
 
 from rankplane.compiler.scenes.scene import CompiledScene
 from rankplane.contract.assignment import Assignment
-from rankplane.contract.errors import RankplaneError, RequestError, UnavailableError
+from rankplane.contract.errors import InvalidError, RankplaneError, RequestError, UnavailableError
 from rankplane.contract.events import Events
 from rankplane.contract.experiments import TrackedSums
 from rankplane.contract.pod import PodSettings
@@ -21,13 +22,15 @@ from rankplane.contract.report import EventsReport
 from rankplane.engine.context import Counters, RequestContext
 from rankplane.engine.features.fields import UNANSWERED
 from rankplane.events import remote
+from rankplane.events.embedded import EmbeddedStore
 from rankplane.events.experiments import Tracking
 from rankplane.events.join import Results
 from rankplane.events.pipeline import Pipeline
 from rankplane.events.reading import CounterReader
 from rankplane.events.served import outcomes_of, served_entry, shadow_entry, unknown_predictions
-from rankplane.events.stores import open_store
+from rankplane.events.store import EventStore
 from rankplane.events.turns import in_turns
+from rankplane.events.valkey import ValkeyStore
 from rankplane.serving.api.calls import Call
 from rankplane.serving.loading.loader import LoadedRelease
 from rankplane.serving.recording.recorder import Recorder
@@ -92,7 +95,7 @@ class EventService:
             closing.add_done_callback(self._closing.discard)
         self._pipeline, self._problem = None, ""
         if new:
-            connect = partial(open_store, new, self._settings.secrets, self._settings.events_file)
+            connect = partial(_open_store, new, self._settings.secrets, self._settings.events_file)
             try:
                 self._pipeline = Pipeline(new, connect, self._items, self._count)
                 self._pipeline.start()
@@ -201,3 +204,13 @@ class EventService:
         yield gauge("events_store_up", "1 while the event store takes all work.", (), [((), not pipeline.problem)])
         backlog = [((), pipeline.backlog_bytes)]
         yield gauge("events_backlog_bytes", "What the event store holds that no pod has worked on yet.", (), backlog)
+
+
+def _open_store(spec: Events, secrets: Path | None, file: Path | None) -> EventStore:
+    """`file` is the embedded store's, which only `rankplane up` has. The spec's `key_prefix` has been filled in."""
+    assert spec.key_prefix
+    if spec.redis:
+        return ValkeyStore(spec.redis, spec.key_prefix, secrets)
+    if file is None:
+        raise InvalidError("events need a store that all pods share. Set spec.events.redis")
+    return EmbeddedStore(file, spec.key_prefix)

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -96,12 +96,12 @@ class Ranking:
         self._shadows = Shadows(executor, dispatcher.main, events, recorder.ledger, recorder.sheds_shadows)
         self._interleaver, self._record_shadow = Interleaver(executor, dispatcher), record
 
-    async def rank(self, request: RankRequest, call: Call) -> bytes:
+    def rank(self, request: RankRequest, call: Call) -> Awaitable[bytes]:
         """A serialised RankResponse."""
         arrival = self._arrive(request, call)
         if arrival.route.experiment and arrival.route.elsewhere is not None and asks_for_control(call):
             arrival.route = arrival.routes.control(arrival.scene.name)
-        return await self._answer(arrival, call)
+        return self._answer(arrival, call)
 
     async def _answer(self, arrival: _Arrival, call: Call) -> bytes:
         request, route, stable = arrival.request, arrival.route, arrival.routes.stable

@@ -13,7 +13,6 @@ from rankplane.engine.arranging import Arranged
 from rankplane.engine.context import Execution, Ranked
 from rankplane.tables.columns import Array
 
-_WIRE_FLOAT = np.dtype("<f4")
 _LENGTH_DELIMITED = 2
 _HEADS_KEPT = 4096
 _LOWEST_FLOAT, _LARGE_STEP = float(np.finfo(np.float32).min), 1.001
@@ -41,7 +40,7 @@ def default_reply(
     zeros = dict.fromkeys(predictions, np.zeros(count, np.float32))
     scores = np.full(count, scene.default_score or 0, np.float32)
     rest = _field(_REQUEST_ID, request.request_id.encode()) + (_listing(listed) if listed else b"")
-    return _encoded(scores, zeros, provenance) + _defaulted(np.ones(count, bool)) + rest
+    return _encoded(scores.tobytes(), zeros, provenance) + _defaulted(np.ones(count, bool)) + rest
 
 
 def reply_of(execution: Execution, scene: CompiledScene, provenance: Provenance) -> bytes:
@@ -54,10 +53,12 @@ def reply_of(execution: Execution, scene: CompiledScene, provenance: Provenance)
     rest += _head(_REQUEST_ID, len(request_id)) + request_id
     if ranked.order:
         rest += _listing(ranked)
-    finite = np.isfinite(ranked.scores)
-    if ranked.positions is None and not ranked.reached and 0 not in finite.tobytes():
-        return _encoded(ranked.scores, ranked.predictions, provenance) + rest
-    return _with_defaults(ranked, count, finite, scene.spec.default_score, provenance) + rest
+    if ranked.positions is None and not ranked.reached:
+        # The last byte of an infinity or a NaN is one of these, which is quicker to see than to ask numpy.
+        last_bytes = (floats := ranked.scores.tobytes())[3::4]
+        if 0x7F not in last_bytes and 0xFF not in last_bytes:
+            return _encoded(floats, ranked.predictions, provenance) + rest
+    return _with_defaults(ranked, count, scene.spec.default_score, provenance) + rest
 
 
 def _listing(listed: Ranked | Arranged) -> bytes:
@@ -67,8 +68,9 @@ def _listing(listed: Ranked | Arranged) -> bytes:
     return response.SerializeToString()
 
 
-def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float | None, provenance: Provenance) -> bytes:
+def _with_defaults(ranked: Ranked, count: int, default: float | None, provenance: Provenance) -> bytes:
     """A candidate whose score is not finite gets the default, as do unknown, truncated and unselected ones."""
+    finite = np.isfinite(ranked.scores)
     usable = finite if 0 in finite.tobytes() else slice(None)
     scored = finite.nonzero()[0] if ranked.positions is None else ranked.positions[usable]
 
@@ -87,7 +89,7 @@ def _with_defaults(ranked: Ranked, count: int, finite: Array, default: float | N
     is_scored[scored] = True
     scores = ranked.scores[usable]
     scores = spread(scores, scored, _below(scores) if default is None else default)
-    return _encoded(scores, predictions, provenance) + _defaulted(~is_scored)
+    return _encoded(scores.tobytes(), predictions, provenance) + _defaulted(~is_scored)
 
 
 def _below(scores: Array) -> float:
@@ -104,15 +106,17 @@ def _defaulted(mask: Array) -> bytes:
     rest = mask[len(_SHORT_VARINTS) :].nonzero()[0] + len(_SHORT_VARINTS) if len(mask) > len(_SHORT_VARINTS) else ()
     chosen = _SHORT_VARINTS[: len(mask)][mask[: len(_SHORT_VARINTS)]]
     single = np.count_nonzero(mask[:0x80])
+    if not (len(chosen) or len(rest)):
+        return b""
     head = _field(_DEFAULTED, chosen[:single].astype(np.uint8).tobytes() + chosen[single:].tobytes())
     return head + RankResponse(defaulted=list(rest)).SerializeToString() if len(rest) else head
 
 
-def _encoded(scores: Array, predictions: Mapping[str, Array], provenance: Provenance) -> bytes:
-    size, served = scores.size * _WIRE_FLOAT.itemsize, provenance.SerializeToString()
-    parts = [_head(_SCORES, size), scores.astype(_WIRE_FLOAT, copy=False).tobytes()]
+def _encoded(scores: bytes, predictions: Mapping[str, Array], provenance: Provenance) -> bytes:
+    """All are float32, whose bytes are the wire's on any processor that the kernels run on."""
+    served, parts = provenance.SerializeToString(), [_head(_SCORES, len(scores)), scores]
     for key, column in predictions.items():
-        floats = column.astype(_WIRE_FLOAT, copy=False).tobytes()
+        floats = column.tobytes()
         parts += _prediction_head(key, len(floats)), floats
     parts += _head(_PROVENANCE, len(served)), served
     return b"".join(parts)
