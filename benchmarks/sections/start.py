@@ -34,6 +34,12 @@ class _Starter:
         self._cache.mkdir()
         return self.warm(workload)
 
+    def on_another_cpu(self, workload: Workload) -> _Start:
+        """With only the portable form of the kernels, which the image has."""
+        for machine_code in self._home.rglob("*.o"):
+            machine_code.unlink()
+        return self.cold(workload)
+
     def warm(self, workload: Workload) -> _Start:
         bench, home = self._bench, str(self._home)
         release, items = bench.release(self._bundle, workload=workload), bench.items(workload)
@@ -50,10 +56,11 @@ def start(bench: Bench) -> None:
     """From a new process to Ready"""
     workload, current = bench.workload, _Starter(bench, bench.ads())
     first, tenth = current.cold(workload), current.cold(workload.resized(workload.items // 10))
-    cold = current.cold(workload)
+    from_image, cold = current.on_another_cpu(workload), current.cold(workload)
     warm = statistics.median(current.warm(workload).seconds for _ in range(bench.sizes.rounds))
-    note = f"{first.seconds - cold.seconds:.0f} s more than a cold start"
-    bench.record("First start on a new CPU model", first.seconds, "s", note=note, headline=True)
+    for name, each in (("after `pip install`", first), ("of the image on a new CPU model", from_image)):
+        note = f"{each.seconds - cold.seconds:.0f} s more than a cold start"
+        bench.record(f"First start {name}", each.seconds, "s", note=note, headline=True)
     bench.record("Warm restart", warm / cold.seconds, "× cold", at_most=0.25, note=f"{warm:.2f} s", headline=True)
     for name, whole, part in zip(("Cold start", "Memory", "CPU time for a request"), cold, tenth, strict=True):
         bench.record(f"{name} with ten times the items", whole / part, "×", at_most=10)

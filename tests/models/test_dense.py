@@ -117,7 +117,7 @@ def test_functions_are_right_to_a_few_units_of_the_last_place(op, exact):
     np.testing.assert_allclose(run(lambda program, ids: program.apply(op, ids), x), expected, rtol=5e-7, atol=1e-37)
 
 
-@pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 3), (8, 4), (33, 16), (250, 39)])
+@pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 3), (8, 4), (9, 6), (9, 7), (33, 16), (250, 39)])
 def test_products_of_any_shape_and_integer_ones_exactly(depth, width):
     random = np.random.default_rng(depth)
     # Halves lie on the ties of the rounding, and some are beyond both ends of its range.
@@ -127,6 +127,17 @@ def test_products_of_any_shape_and_integer_ones_exactly(depth, width):
     np.testing.assert_array_equal(run(lambda program, ids: program.product(ids, weights), x), x @ weights)
     rounded = run(lambda program, ids: program.integer_product(ids, 1, 77, weights, scales), x)
     np.testing.assert_array_equal(rounded, (x.round().clip(-77, 255 - 77) @ weights) * scales)
+
+
+@pytest.mark.parametrize("columns", [slice(0, 1), slice(5, 7), slice(8, 23), slice(24, 25)])
+def test_a_product_of_which_only_some_columns_are_read(columns):
+    random = np.random.default_rng(0)
+    x, weights = random.integers(0, 9, (20, 10)).astype(np.float32), random.integers(-9, 9, (10, 25), np.int8)
+    for product in (
+        lambda program, ids: program.product(ids, weights)[columns],
+        lambda program, ids: program.integer_product(ids, 1, 0, weights, np.float32(1))[columns],
+    ):
+        np.testing.assert_array_equal(run(product, x), (x @ weights)[:, columns])
 
 
 def test_a_program_that_does_not_fit_its_arrays_is_refused():

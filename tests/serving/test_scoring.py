@@ -94,6 +94,8 @@ def test_fetches_chained_models_and_the_formula_work_in_any_declared_order(pod, 
         ({"candidate_fields": {"bid": wire_value(["a", "b"])}}, "candidate_fields['bid'] is not a number"),
         ({"candidate_fields": {}}, "candidate_fields['bid'] is missing"),
         ({"item_ids": range(50_001)}, "the limit is 50,000"),
+        ({"context": {chr(0x100 + number): {} for number in range(1001)}}, "context has 1,001 fields"),
+        ({"context": {"query": wire_value("a" * 65_537)}}, "context['query'] has 65,537 characters"),
         ({"context": {"terms": wire_value([1] * 10_001)}}, "context['terms'] has 10,001 values"),
     ],
 )

@@ -68,6 +68,15 @@ def test_a_scrape_says_what_happened(pod, name, labels, value):
     assert pod.read(name, **labels) == pytest.approx([value])
 
 
+def test_histograms_count_every_request_however_many_came_between_scrapes(pod):
+    for count in (1, 700):
+        before = pod.read("run_seconds_bucket", scene="busy", le="0.01") or [0]
+        for number in range(count):
+            pod.metrics.observe(answer(scene="busy", run=0.02 if number % 2 else 0.01))
+        assert pod.read("run_seconds_bucket", scene="busy", le="0.01") == [before[0] + (count + 1) // 2]
+    assert pod.read("node_run_seconds_sum", scene="busy") == [pytest.approx(10.51)]
+
+
 def test_a_family_with_many_samples_is_rendered_in_parts_under_one_heading(pod):
     served, features = answer(), [f"feature_{number}" for number in range(100)]
     served.coverage = [Coverage("wide", features, np.arange(100), 100)]

@@ -99,7 +99,7 @@ class Overlay:
 
     def store(self, versions: Sequence[ItemVersion]) -> Array:
         """Gives the slots, which no reader can find until they are published."""
-        packed = list(map(marshal.dumps, map(tuple, versions)))
+        packed = [marshal.dumps((base, patch)) for base, patch in versions]
         slots = [self._free.pop() for _ in range(min(len(packed), len(self._free)))]
         for slot, version in zip(slots, packed, strict=False):
             self.versions[slot] = version

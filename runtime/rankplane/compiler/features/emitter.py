@@ -321,8 +321,20 @@ def standing_alone(code: Assembler) -> Emitter:
         values = code.call("item columns", partial(_take, columns), [take], list(columns.types.values()))
         return dict(zip(columns.types, values, strict=True))
 
+    return on_inputs(code, once, by_row, items, rows, taken)
+
+
+def on_inputs(
+    code: Assembler,
+    once: Value,
+    by_row: Value,
+    items: Value,
+    rows: Value,
+    take: Callable[[ItemColumns], Mapping[str, Value]],
+) -> Emitter:
+    """For a program that is handed its fields."""
     emitter = Emitter(code, Origin(lambda _: _given, [once]), items)
-    return emitter.on(Rows(code.register(rows), lambda: Origin(lambda _: _given, [by_row, rows]), taken))
+    return emitter.on(Rows(code.register(rows), lambda: Origin(lambda _: _given, [by_row, rows]), take))
 
 
 def _given(_: None, __: object, sources: Sources, *___: Array) -> Sources:

@@ -8,11 +8,11 @@ from typing import Protocol
 
 import numpy as np
 
-from rankplane.compiler.features.emitter import Computation
+from rankplane.compiler.features.emitter import Computation, on_inputs
 from rankplane.compiler.scenes.blueprint import Blueprint, ModelUse
 from rankplane.compiler.scenes.formulas import VALUE
 from rankplane.compiler.scenes.phases import Phase
-from rankplane.compiler.scenes.predictor import Predictor
+from rankplane.compiler.scenes.predictor import Predictor, emit_take
 from rankplane.compiler.scenes.staging import ComputeStep, Step, schedule_of
 from rankplane.compiler.scenes.writer import SceneWriter
 from rankplane.contract.base import seconds
@@ -35,6 +35,7 @@ from rankplane.engine.steps.scoring import Score
 from rankplane.engine.steps.screening import Filter, Screen
 from rankplane.engine.steps.selecting import Evaluate
 from rankplane.engine.workers import Workers
+from rankplane.kernels.assembler import Assembler
 from rankplane.stores.feature_service import FeatureService
 from rankplane.stores.items import ItemTable
 from rankplane.stores.redis_store import RedisStore
@@ -108,9 +109,11 @@ class _BoundFormula:
     """A program of its own, for filters and rules on the candidates that an order turns out to need."""
 
     def __init__(self, computation: Computation, reader: SourceReader, items: ItemTable) -> None:
-        self._computation, self._reader, self._items = computation, reader, items
-        # Both are made now, so that no request waits for them.
-        self._ready = computation.program, computation.operands and items.attach(computation.operands)
+        self._reader, self._columns, code = reader, computation.outputs.columns, Assembler()
+        once, by_row, rows = code.input(), code.input(), code.input("int64")
+        take = partial(emit_take, code, items, code.register(rows))
+        made = on_inputs(code, once, by_row, code.python(None), rows, take).compute(computation)
+        self._program = code.returns([made[name] for name in self._columns])
 
     def __call__(self, context: RequestContext, results: Results) -> Array:
         return self.outputs(context, results)[VALUE]
@@ -118,9 +121,9 @@ class _BoundFormula:
     def outputs(self, context: RequestContext, results: Results) -> dict[str, Array]:
         rows, positions = results[self._reader.on][:2]
         if not len(rows):
-            return {name: np.empty(0, dtype) for name, (dtype, _) in self._computation.outputs.columns.items()}
+            return {name: np.empty(0, dtype) for name, (dtype, _) in self._columns.items()}
         once, by_row = self._reader.values(context, results), self._reader.columns(context, results, positions)
-        return self._computation.run(once, by_row, len(rows), lambda columns: self._items.derived(columns, rows))
+        return dict(zip(self._columns, self._program.evaluate(once, by_row, rows), strict=True))
 
 
 class _Builder:
