@@ -19,9 +19,9 @@ Labels = Sequence[str]
 DEGRADATIONS = ("none", "truncated", "light_model", "default_scores")
 SECONDS = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.5)
 PREDICTIONS = (0.0001, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 10, 100, 1000)
-# The predictions of one request in this many go into their histogram.
-PREDICTION_SAMPLING = 8
-_FOLDED_REQUESTS, _MOST_NOTED = 32 * PREDICTION_SAMPLING, 4096
+# The predictions of one request in this many go into their histogram, and of a long list only some, evenly spread.
+PREDICTION_SAMPLING, _MOST_PREDICTIONS = 8, 256
+_FOLDED_REQUESTS, _MOST_NOTED = 32 * PREDICTION_SAMPLING, 2048
 _FEEDBACK = {
     "requests": "Requests that got feedback.",
     "shown": "Scored candidates that were shown.",
@@ -104,7 +104,7 @@ class Traffic:
             if answered % _FOLDED_REQUESTS == 0:
                 self._fold()
             for name, scores in answer.predictions.items():
-                self.predictions[name].observe_all(scores)
+                self.predictions[name].observe_all(scores[:: 1 + len(scores) // _MOST_PREDICTIONS])
         self.by_degradation[answer.degradation] += 1
         self.candidates += answer.candidates
         self.errors += answer.error
