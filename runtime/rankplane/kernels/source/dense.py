@@ -96,12 +96,12 @@ def _transpose(
         memory.store(_slot(builder, slots, at, column), vector)
 
 
-def _panel(columns: int, of_integers: bool) -> Any:
+def _panel(columns: int, of_integers: bool, lanes: int = DENSE_BLOCK) -> Any:
     """Multiplies `depth` operands by so many columns of weights, with every sum in a register.
 
     Integers come four to a word. Their weights have a row of starting sums above them, and a row of scales below.
     """
-    held = WORDS if of_integers else FLOATS
+    held = WORDS if of_integers else ir.VectorType(FLOATS.element, lanes)
 
     def multiply(
         builder: Any,
@@ -120,7 +120,7 @@ def _panel(columns: int, of_integers: bool) -> Any:
                 start = builder.add(builder.add(first, builder.mul(panel_step, I64(panel))), builder.mul(row, stride))
                 yield splat(builder, kind, weights.load(start, kind.element, column))
 
-        starts = row_of(I64(0), WORDS) if of_integers else [FLOATS(None)] * columns
+        starts = row_of(I64(0), WORDS) if of_integers else [held(None)] * columns
         sums = [cgutils.alloca_once_value(builder, start) for start in starts]
         with cgutils.for_range(builder, depth) as loop:
             operand = memory.load(_slot(builder, slots, builder.add(operands, loop.index)), held)
@@ -128,14 +128,16 @@ def _panel(columns: int, of_integers: bool) -> Any:
                 if of_integers:
                     added = call(builder, processors.DOT_BYTES, WORDS, builder.load(total), operand, weight)
                 else:
-                    added = call(builder, f"llvm.fmuladd.v{DENSE_BLOCK}f32", held, operand, weight, builder.load(total))
+                    added = call(builder, f"llvm.fmuladd.v{lanes}f32", held, operand, weight, builder.load(total))
                 builder.store(added, total)
         totals: Any = map(builder.load, sums)
         if of_integers:
             scales = row_of(builder.add(depth, I64(1)), FLOATS)
             totals = map(builder.fmul, (builder.sitofp(total, FLOATS) for total in totals), scales)
         for column, total in enumerate(totals):
-            memory.store(_slot(builder, slots, results, column), total)
+            # Half a block is stored twice, since what the slot held before might be slow to compute with.
+            whole = shuffle(builder, total, total, range(DENSE_BLOCK))
+            memory.store(_slot(builder, slots, results, column), whole)
 
     return emitted(types.void)(multiply)
 
@@ -143,8 +145,13 @@ def _panel(columns: int, of_integers: bool) -> Any:
 def _product(of_integers: bool) -> Any:
     few = _INTEGER_COLUMNS if of_integers else DENSE_PANEL
     wide, narrow, single = (_panel(columns, of_integers) for columns in (_WIDE_COLUMNS, few, 1))
+    # With AVX2 a block takes two registers, so half of one leaves room for twice the columns.
+    half = _panel(2 * DENSE_PANEL, False, DENSE_BLOCK // 2)
 
-    def product(memory: Any, slots: Any, results: int, count: int, depth: int, weights: Any, at: int, row: int) -> None:
+    def product(
+        memory: Any, slots: Any, results: int, count: int, depth: int, weights: Any, at: int, row: int, block: int
+    ) -> None:
+        is_half = not of_integers and 2 * block <= DENSE_BLOCK
         rows, operands, done = depth + 2 * of_integers, results + count, 0
         step = DENSE_PANEL * rows if row == DENSE_PANEL else DENSE_PANEL
         last = (count - 1) // DENSE_PANEL * step + (count - 1) % DENSE_PANEL
@@ -154,6 +161,9 @@ def _product(of_integers: bool) -> Any:
             if has_wide_vectors() and count - done >= _WIDE_COLUMNS:
                 wide(memory, slots, results + done, operands, depth, weights, first, row, step)
                 done += _WIDE_COLUMNS
+            elif is_half and count - done >= 2 * DENSE_PANEL:
+                half(memory, slots, results + done, operands, depth, weights, first, row, step)
+                done += 2 * DENSE_PANEL
             elif count - done >= few:
                 narrow(memory, slots, results + done, operands, depth, weights, first, row, step)
                 done += few
@@ -314,9 +324,9 @@ def run_dense(call: int, rows: int) -> int:
                     code[at + _STRIDE],
                 )
                 if op == DenseOp.PRODUCT:
-                    _float_product(memory, slots, results, count, arity, weights, offset, stride)
+                    _float_product(memory, slots, results, count, arity, weights, offset, stride, block)
                 else:
-                    _integer_product(memory, slots, results, count, arity, weights, offset, stride)
+                    _integer_product(memory, slots, results, count, arity, weights, offset, stride, block)
             elif op <= DenseOp.QUANTISE:
                 _reduce(op, memory, slots, results, count, arity)
             elif op <= DenseOp.AT_MOST:
