@@ -181,7 +181,17 @@ class TestUnderLoad:
         revert(argo, wait=False)
         until(lambda: argo.status()["sync"]["revision"] == argo.git("rev-parse", "HEAD"), "the revert to be seen")
         assert (argo.status()["operationState"]["phase"], argo.health()[0]) == ("Running", "Suspended")
-        argo.cli("app", "terminate-op", "shop")
+        began = argo.status()["operationState"]["startedAt"]
+
+        def has_ended():
+            """It is asked again for as long as the same sync is running."""
+            operation = argo.status()["operationState"]
+            print("The sync is", operation["phase"], operation.get("message"))
+            if (operation["phase"], operation["startedAt"]) == ("Running", began):
+                argo.cli("app", "terminate-op", "shop")
+            return operation["startedAt"] != began
+
+        until(has_ended, "the next sync to begin")
         argo.wait_until_synced()
         argo.wait_for("Healthy", saying="ctr-v2 serves")
 
@@ -195,7 +205,6 @@ class TestUnderLoad:
         status, _, events = described.partition("\nStatus:")[2].partition("\nEvents:")
         whole, status, events = (len(text.splitlines()) for text in (described, status, events))
         print(f"kubectl describe has {whole} lines: {status} of status and {events} of events")
-        print(described)
         assert status < 150 and events < 25 and "(x" in described
         revert(argo)
 
