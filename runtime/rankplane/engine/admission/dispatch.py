@@ -24,7 +24,7 @@ _LAG_TICK_SECONDS = 0.05
 _INLINE_SECONDS, _IDLE_LAG_SECONDS = 0.0005, 0.005
 # With one core it runs longer work there too. Calls that wait for the loop are hidden from admission, so a streak
 # of such work, with no pause in it, must be short in itself and beside the deadline.
-_ALONE_SECONDS, _STREAK_SECONDS, _STREAKS_IN_A_DEADLINE, _PAUSE_SECONDS = 0.008, 0.02, 4, 0.001
+_STREAK_SECONDS, _STREAKS_IN_A_DEADLINE, _PAUSE_SECONDS = 0.008, 4, 0.001
 # The loop filters the candidates of an answer with no scores itself, for this long, and with this share of its time.
 _FILTER_SECONDS, _FILTER_QUOTA = 0.002, Quota(cpu_percent=10)
 
@@ -105,8 +105,7 @@ class Dispatcher:
         if now - self._inline_ended > _PAUSE_SECONDS:
             self._streak_began = now
         longest = min(_STREAK_SECONDS, (job.context.deadline - now) / _STREAKS_IN_A_DEADLINE)
-        fits_streak = cost < _ALONE_SECONDS and now + cost - self._streak_began < longest
-        is_short = cost < _INLINE_SECONDS or (workers.count == 1 and fits_streak)
+        is_short = cost < _INLINE_SECONDS or (workers.count == 1 and now + cost - self._streak_began < longest)
         # I/O in progress counts, since its budget would run out while the loop computes.
         is_idle = len(workers.sleeping) == workers.count and not self._executor.awaited
         if lane is self.main and cost > 0 and is_short and is_idle and self.loop_lag < _IDLE_LAG_SECONDS:
