@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rankplane.contract.errors import InvalidError
+from rankplane.storage.pages import PageWriter
 from rankplane.tables.columns import Array
 from rankplane.tables.types import Column, all_null, flattened
 
@@ -23,6 +24,7 @@ class ColumnWriter:
         self._stem = stem
         self._kind = kind
         self._children = [ColumnWriter(_part(stem, str(i)), kind.field(i).type) for i in range(kind.num_fields)]
+        self._parts = {name: PageWriter(_part(stem, name)) for name in ("valid", "offsets", "values")}
         self._spare_bits = np.zeros(0, bool)
         self._elements = 0
         self.nulls = 0
@@ -31,7 +33,7 @@ class ColumnWriter:
         self.nulls += column.null_count
         bits = np.concatenate([self._spare_bits, column.is_valid().to_numpy(zero_copy_only=False)])
         whole = len(bits) & ~7
-        self._write("valid", np.packbits(bits[:whole], bitorder="little"))
+        self._parts["valid"].append(np.packbits(bits[:whole], bitorder="little"))
         self._spare_bits = bits[whole:]
         if not len(column) or pa.types.is_null(self._kind):
             return
@@ -46,28 +48,27 @@ class ColumnWriter:
             _, offset_buffer, content = column.buffers()
             offsets = np.frombuffer(offset_buffer, np.int64, len(column) + 1, column.offset * 8)
             self._write_offsets(offsets - offsets[0])
-            self._write("values", np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]])
+            self._parts["values"].append(np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]])
         else:
-            self._write("values", (column.fill_null(0) if column.null_count else column).to_numpy())
+            self._parts["values"].append((column.fill_null(0) if column.null_count else column).to_numpy())
 
     def close(self) -> None:
-        self._write("valid", np.packbits(self._spare_bits, bitorder="little"))
+        self._parts["valid"].append(np.packbits(self._spare_bits, bitorder="little"))
+        for part in self._parts.values():
+            part.close()
         if not self.nulls:
             _part(self._stem, "valid").unlink()
         for child in self._children:
             child.close()
 
     def _write_offsets(self, offsets: Array) -> None:
-        ends = offsets[int(_part(self._stem, "offsets").exists()) :] + self._elements
+        ends = offsets[bool(self._parts["offsets"].size) :] + self._elements
         self._elements += int(offsets[-1])
         if pa.types.is_map(self._kind):
             if self._elements >= 2**31:
                 raise InvalidError("A map column has more than the 2,147,483,647 entries that Arrow allows.")
             ends = ends.astype(np.int32)
-        self._write("offsets", ends)
-
-    def _write(self, part: str, content: Array) -> None:
-        append_array(_part(self._stem, part), content)
+        self._parts["offsets"].append(ends)
 
 
 def map_column(stem: Path, kind: pa.DataType, rows: int) -> Column:
@@ -82,11 +83,6 @@ def map_column(stem: Path, kind: pa.DataType, rows: int) -> Column:
         buffers.append(map_file(_part(stem, "values")))
     children: Any = [map_column(_part(stem, str(i)), kind.field(i).type, child_rows) for i in range(kind.num_fields)]
     return pa.Array.from_buffers(kind, rows, buffers, children=children or None)
-
-
-def append_array(path: Path, content: Array) -> None:
-    with path.open("ab") as file:
-        file.write(np.ascontiguousarray(content).data)
 
 
 def map_file(path: Path) -> Any:

@@ -14,7 +14,7 @@ from rankplane.kernels.assembler import Assembler, Value
 from rankplane.kernels.codes import INDEX_MIX, INDEX_REMIX, Kernel
 from rankplane.kernels.library import call
 from rankplane.storage.pages import prefault
-from rankplane.stores.column_files import append_array, map_file
+from rankplane.stores.column_files import map_file
 from rankplane.tables.columns import Array
 
 _WORD = 2**64 - 1
@@ -48,7 +48,7 @@ def build_index(codes: Array, folder: Path) -> None:
         failed[buckets] = False
         hashes, rows = hashes[again], rows[again]
     for name, content in zip(_FILES, (multipliers, slots.clip(0), codes), strict=True):
-        append_array(folder / name, content)
+        (folder / name).write_bytes(content.data)
 
 
 class Index:

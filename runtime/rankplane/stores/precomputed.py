@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 
 from rankplane.contract.base import Model, digest
 from rankplane.storage.cache import Cache, Lease
-from rankplane.storage.pages import prefault
-from rankplane.stores.column_files import append_array, map_file
+from rankplane.storage.pages import PageWriter, prefault
+from rankplane.stores.column_files import map_file
 from rankplane.stores.table import MappedTable
 from rankplane.tables.columns import Array, Columns, PrecomputedColumns, Ragged
 
@@ -77,6 +77,11 @@ def _write(table: MappedTable, derivation: PrecomputedColumns, folder: Path) -> 
     items = table.select(derivation.fields)
     shapes: dict[str, _Shape] = {}
     ends: dict[str, int] = {}
+    writers: dict[str, PageWriter] = {}
+
+    def append(name: str, content: Array) -> None:
+        writers.setdefault(name, PageWriter(folder / name)).append(content)
+
     for start in range(0, table.rows, _BATCH_ROWS):
         columns = derivation.compute(items.slice(start, min(_BATCH_ROWS, table.rows - start)))
         shapes = shapes or _shapes(columns)
@@ -84,10 +89,12 @@ def _write(table: MappedTable, derivation: PrecomputedColumns, folder: Path) -> 
             column = columns[name]
             if isinstance(column, Ragged):
                 offsets = column.offsets.astype(np.int64) - column.offsets[0] + ends.get(name, 0)
-                append_array(folder / f"{number}.offsets", offsets[1:] if start else offsets)
+                append(f"{number}.offsets", offsets[1:] if start else offsets)
                 ends[name] = int(offsets[-1])
                 column = column.values[column.offsets[0] : column.offsets[-1]]
-            append_array(folder / f"{number}.values", column.astype(shape.dtype, casting="safe", copy=False))
+            append(f"{number}.values", column.astype(shape.dtype, casting="safe", copy=False))
+    for writer in writers.values():
+        writer.close()
     (folder / _SHAPES).write_bytes(_SHAPES_BY_NAME.dump_json(shapes))
 
 
