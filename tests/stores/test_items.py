@@ -1,3 +1,4 @@
+import gc
 import sys
 import threading
 import weakref
@@ -132,6 +133,20 @@ def test_a_request_keeps_the_version_it_found_and_slots_are_reused_after_it(tabl
         assert derived.take(items.find([1]))["floats"].tolist() == [[7, 14]]
         del epoch
     assert (items.overlay_rows, items.withheld) == (1, 0)
+
+
+def test_changed_items_give_the_garbage_collector_nothing_to_walk(table, cache):
+    def references():
+        gc.collect()
+        return len(gc.get_referents(*gc.get_objects()))
+
+    items, keys = ItemTable(table, cache), range(ROWS, ROWS + 10_000)
+    items.apply([ItemChange(1, {"price": 1.0})])
+    before = references()
+    items.apply([ItemChange(key, {"price": float(key)}) for key in keys])
+    added_keys = 2 * len(keys) * gc.is_tracked({})  # Python 3.14 walks even a dict of plain values.
+    assert references() - before < added_keys + len(keys) / 2
+    assert items.take(items.find(list(keys)), ["price"])["price"].to_pylist() == list(keys)
 
 
 def test_without_memory_a_changed_item_is_left_out_and_never_served_as_it_was(table, cache):

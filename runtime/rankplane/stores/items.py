@@ -217,7 +217,7 @@ class ItemTable:
             slot = rows[key] - self.table.rows
             if slot >= 0 and version:
                 size = len(marshal.dumps(tuple(version)))
-                if held < allowed or size <= min(len(overlay.versions[slot]), _SMALL_VERSION_BYTES):
+                if held < allowed or size <= min(len(overlay.packed(slot)), _SMALL_VERSION_BYTES):
                     continue
             count += version is not None
             if rows[key] < 0:
@@ -247,7 +247,7 @@ class ItemTable:
             overlay = self._overlay
             if overlay is None:
                 return
-            used = len(overlay.versions)
+            used = overlay.slots
         for start in range(0, used, _BACKFILL_ROWS):
             slots = np.arange(start, min(start + _BACKFILL_ROWS, used))
             with self._writing:

@@ -25,6 +25,7 @@ Key = int | str
 SPARE_SLOTS = 240_000
 # What Python takes beside the content, for a slot and for a key that the snapshot lacks.
 _SLOT_BYTES, _KEY_BYTES = 64, 160
+_BLOCK_SLOTS = 4096
 _VACANT = marshal.dumps((0, {}))
 
 
@@ -49,8 +50,11 @@ class Overlay:
         self.has_deleted = False
         self.rows = 0
         """How many items have a slot."""
-        self.versions: list[bytes] = []
-        """By slot. As bytes they are small, and the garbage collector has nothing to walk."""
+        self.slots = 0
+        """How many have ever been written."""
+        self._blocks: list[Array] = []
+        """Each slot's version, as bytes. A full garbage collection would walk a list of them, and hold up requests for
+        50 ms a million. It does not look inside arrays, and small ones never have to be copied."""
         self._table = table
         # The current row of each snapshot row. The extra entry is where an unknown key's -1 points.
         self.current = np.append(np.arange(table.rows, dtype=np.int32), np.int32(-1))
@@ -83,30 +87,37 @@ class Overlay:
 
     def version(self, row: int) -> ItemVersion:
         slot = row - self._table.rows
-        return named(ItemVersion, (row, {}) if slot < 0 else marshal.loads(self.versions[slot]))
+        return named(ItemVersion, (row, {}) if slot < 0 else marshal.loads(self.packed(slot)))
+
+    def packed(self, slot: int) -> bytes:
+        version: bytes = self._blocks[slot // _BLOCK_SLOTS][slot % _BLOCK_SLOTS]
+        return version
 
     def reclaim(self) -> None:
         while self._resting and self._resting[0][0]() is None:
             for slot in self._resting.popleft()[1].tolist():
-                self.bytes -= len(self.versions[slot]) - len(_VACANT)
-                self.versions[slot] = _VACANT
+                self.bytes -= len(self.packed(slot)) - len(_VACANT)
+                self._blocks[slot // _BLOCK_SLOTS][slot % _BLOCK_SLOTS] = _VACANT
                 self._free.append(slot)
 
     def has_spare(self, count: int) -> bool:
         """Whether that many more replaced versions may wait for their readers."""
         self.reclaim()
-        return len(self.versions) - len(self._free) - self.rows + count <= SPARE_SLOTS
+        return self.slots - len(self._free) - self.rows + count <= SPARE_SLOTS
 
     def store(self, versions: Sequence[ItemVersion]) -> Array:
         """Gives the slots, which no reader can find until they are published."""
         packed = [marshal.dumps((base, patch)) for base, patch in versions]
         slots = [self._free.pop() for _ in range(min(len(packed), len(self._free)))]
-        for slot, version in zip(slots, packed, strict=False):
-            self.versions[slot] = version
-        first_new = len(self.versions)
-        self.bytes += sum(map(len, packed)) - len(_VACANT) * len(slots) + _SLOT_BYTES * (len(packed) - len(slots))
-        self.versions += packed[len(slots) :]
-        return np.array([*slots, *range(first_new, len(self.versions))], np.int64)
+        fresh = range(self.slots, self.slots + len(packed) - len(slots))
+        self.bytes += sum(map(len, packed)) - len(_VACANT) * len(slots) + _SLOT_BYTES * len(fresh)
+        while len(self._blocks) * _BLOCK_SLOTS < fresh.stop:
+            self._blocks.append(np.empty(_BLOCK_SLOTS, object))
+        slots += fresh
+        for slot, version in zip(slots, packed, strict=True):
+            self._blocks[slot // _BLOCK_SLOTS][slot % _BLOCK_SLOTS] = version
+        self.slots = fresh.stop
+        return np.array(slots, np.int64)
 
     def publish(self, keys: Sequence[Key], bases: Array, old_rows: Array, rows: Array, ending: Epoch) -> None:
         """Row -1 deletes. The old rows wait for the readers of `ending` and of the epochs before it."""
