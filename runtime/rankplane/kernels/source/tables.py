@@ -22,7 +22,7 @@ from rankplane.kernels.source.registers import Instruction, alias, claim, fault,
 
 _MIX, _REMIX = np.uint64(INDEX_MIX), np.uint64(INDEX_REMIX)
 _LINE_BYTES = 64
-_LINES_AHEAD = 32
+_LINES_AHEAD, _PAGES_AHEAD = 96, 64
 
 
 @compiled
@@ -96,6 +96,10 @@ def gather(instruction: Instruction) -> None:
     taken, last = _bytes_of(instruction.record), count + (get(more, ROWS) if has_more else 0)
     ahead = 1 + _LINES_AHEAD * _LINE_BYTES // max(size, _LINE_BYTES)
     for i in range(-ahead, len(rows)):
+        # A long row's lines all wait for one address translation. Asking for many rows' first lines overlaps those.
+        if size > _LINE_BYTES and (i + ahead) % _PAGES_AHEAD == 0:
+            for row in rows[i + ahead : i + ahead + _PAGES_AHEAD]:
+                prefetch(stored, min(row, count - 1) * size)
         if i + ahead < len(rows):
             row = rows[i + ahead]
             column, start = (stored, row * size) if row < count else (updated, (row - count) * size)
