@@ -47,6 +47,14 @@ def test_stored_item_columns_are_shared_exactly_when_their_definitions_agree():
     assert len({fingerprint(), fingerprint(scale=2), fingerprint(default=1)}) == 3
 
 
+def test_a_warm_up_makes_up_few_values_however_many_candidates_it_has():
+    plan = plan_of(*(feature("log_int", each, name=each[-3:], max=9) for each in ("item.price", "candidate.bid")))
+    values = plan.example_values(50_000, with_items=False)
+    assert (list(values), len(values["candidate"]["bid"])) == (["candidate"], 50_000)
+    assert 1 < len(set(values["candidate"]["bid"])) < 200
+    assert len(plan.example_values(3)["item"]["price"]) == 3
+
+
 def test_crosses_with_one_item_field_store_it_once():
     crosses = [feature("cross", f"request.x{n}", "item.brand", name=f"f{n}", buckets=n + 1) for n in range(5)]
     assert [column.shape for column in plan_of(*crosses).candidates.operands.compute(ITEMS).values()] == [(2, 1)]

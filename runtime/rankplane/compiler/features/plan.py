@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from typing import Any, Self
 
 import pyarrow as pa
@@ -25,6 +26,9 @@ from rankplane.engine.models.signature import Signature
 from rankplane.tables.columns import Array, ItemReader, Layout, ModelInput, Sample, Scope
 
 __all__ = ["FeaturePlan", "Source", "compile_plan"]
+
+# Further rows repeat these, since requests wait while a warm-up makes its values up.
+_DISTINCT_EXAMPLES = 128
 
 
 class FeaturePlan:
@@ -89,15 +93,16 @@ class FeaturePlan:
         """The model's inputs with a value for each candidate. A stack is given by its parts, as `<stack>/<input>`."""
         return self._arrangement.named(sample)
 
-    def example_values(self, rows: int, seed: int = 0) -> dict[str, dict[str, Any]]:
+    def example_values(self, rows: int, seed: int = 0, with_items: bool = True) -> dict[str, dict[str, Any]]:
         """Made-up fields by source: a value for a source of request scope, and a list of `rows` for any other."""
         rng = random.Random(seed)
         values: dict[str, dict[str, Any]] = {}
         for field, type_ in self._example_types.items():
-            column = [example(type_, rng) for _ in range(1 if self._scopes[field] is Scope.REQUEST else rows)]
-            values.setdefault(field.source, {})[field.name] = (
-                column[0] if self._scopes[field] is Scope.REQUEST else column
-            )
+            if self._scopes[field] is Scope.REQUEST:
+                values.setdefault(field.source, {})[field.name] = example(type_, rng)
+            elif with_items or field.source != "item":
+                column = [example(type_, rng) for _ in range(min(rows, _DISTINCT_EXAMPLES))]
+                values.setdefault(field.source, {})[field.name] = list(islice(cycle(column), rows))
         if TIME_IN_CONTEXT in values.get("request", ()):
             # At a made-up time, real items would have a negative age.
             values["request"][TIME_IN_CONTEXT] = int(time.time())

@@ -140,7 +140,7 @@ class Trials:
     def _examples(self, rows: int, seed: int) -> dict[str, dict[str, Any]]:
         examples: dict[str, dict[str, Any]] = {"request": {}, "candidate": {}}
         for use in self._blueprint.uses:
-            for source, fields in use.plan.example_values(rows, seed).items():
+            for source, fields in use.plan.example_values(rows, seed, with_items=False).items():
                 examples.setdefault(source, {}).update(fields)
         for source, _, name in (field.partition(".") for each in self._blueprint.formulas for field in each.numbers):
             one = 1 if source == "request" else [1] * rows
@@ -160,7 +160,6 @@ class Trials:
         if TIME_IN_CONTEXT in self._blueprint.fields("request"):
             # Sent with the request, so that it scores alike whenever it is run.
             examples["request"][TIME_IN_CONTEXT] = int(time.time())
-        examples.pop("item", None)
         return examples
 
 
