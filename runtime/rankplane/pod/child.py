@@ -29,7 +29,8 @@ async def run_in_child(function: Callable[..., T], *arguments: Any, memory_bytes
     """`function(*arguments)`. With `memory_bytes`, the child is ended if it and this process together outgrow that.
 
     Only our own objects cross the pipes. The child stays in our session: in one of its own, the scheduler's
-    autogrouping would give it half the core whatever its niceness.
+    autogrouping would give it half the core whatever its niceness. It does not get SCHED_IDLE, with which it would take
+    five times as long to die on a saturated core, while a rollback waits.
     """
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe)
